@@ -1,0 +1,69 @@
+package rdma
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"strconv"
+	"strings"
+)
+
+// Endpoint is what a peer must know to reach a queue pair. Send it by any means.
+type Endpoint struct {
+	QPN, PSN uint32
+	LID      uint16
+	GID      GID
+	MTU      int // in bytes; 0: unknown, taken to be the same as the other side's
+	MaxReads int // reads and atomics that it serves at once; 0: unknown, taken to be 1
+}
+
+// max24 is the largest queue pair number, and the largest packet sequence number.
+const max24 = 1<<24 - 1
+
+func (e Endpoint) String() string {
+	return fmt.Sprintf("qpn=%d,psn=%d,lid=%d,gid=%v,mtu=%d,reads=%d", e.QPN, e.PSN, e.LID, e.GID, e.MTU, e.MaxReads)
+}
+
+// MarshalText gives one word, such as
+// "qpn=17,psn=5,lid=0,gid=::ffff:192.0.2.1,mtu=4096,reads=16".
+func (e Endpoint) MarshalText() ([]byte, error) { return []byte(e.String()), nil }
+
+// UnmarshalText reads what MarshalText wrote. It ignores surrounding space and
+// fields that it does not know, and leaves e alone if it fails.
+func (e *Endpoint) UnmarshalText(text []byte) error {
+	parsed, err := parseEndpoint(strings.TrimSpace(string(text)))
+	if err != nil {
+		return &OpError{Op: "parse endpoint", Err: err}
+	}
+	*e = parsed
+	return nil
+}
+
+func parseEndpoint(text string) (Endpoint, error) {
+	fields := make(map[string]string)
+	for field := range strings.SplitSeq(text, ",") {
+		name, value, ok := strings.Cut(field, "=")
+		if _, repeated := fields[name]; !ok || repeated {
+			return Endpoint{}, invalid("%.40q is not a new name=value field", field)
+		}
+		fields[name] = value
+	}
+	var err error
+	number := func(name string, limit uint64) uint64 {
+		n, bad := strconv.ParseUint(fields[name], 10, 64)
+		if err == nil && (bad != nil || n > limit) {
+			err = invalid("%s is %.40q, not a number from 0 to %d", name, fields[name], limit)
+		}
+		return n
+	}
+	e := Endpoint{
+		QPN: uint32(number("qpn", max24)), PSN: uint32(number("psn", max24)), LID: uint16(number("lid", math.MaxUint16)),
+		MTU: int(number("mtu", maxMTU)), MaxReads: int(number("reads", math.MaxUint8)),
+	}
+	addr, bad := netip.ParseAddr(fields["gid"])
+	if err == nil && bad != nil {
+		err = invalid("gid is %.60q, not an address", fields["gid"])
+	}
+	e.GID = addr.As16()
+	return e, err
+}

@@ -1,0 +1,88 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+)
+
+// ErrClosed is matched by the error of any call on an object that has been closed.
+var ErrClosed = errors.New("already closed")
+
+// OpError is a failed verb.
+type OpError struct {
+	Op     string // such as "register memory"
+	Device string
+	Err    error // is or wraps the errno, ErrClosed or errors.ErrUnsupported
+}
+
+func (e *OpError) Error() string {
+	if e.Device == "" {
+		return fmt.Sprintf("rdma: %s: %v", e.Op, e.Err)
+	}
+	return fmt.Sprintf("rdma: %s on %s: %v", e.Op, e.Device, e.Err)
+}
+
+func (e *OpError) Unwrap() error { return e.Err }
+
+// CompletionError is a request that was posted and then failed.
+type CompletionError struct {
+	Status           Status
+	QPN, VendorError uint32
+}
+
+func (e *CompletionError) Error() string {
+	text := fmt.Sprintf("rdma: request on QP %d: %v", e.QPN, e.Status)
+	if cause, ok := likelyCauses[e.Status]; ok {
+		text += " (" + cause + ")"
+	}
+	if e.VendorError != 0 {
+		text += fmt.Sprintf(", vendor error %#x", e.VendorError)
+	}
+	return text
+}
+
+var likelyCauses = map[Status]string{
+	LocalLengthError:     "the message is longer than the receive, or than the port allows",
+	LocalProtectionError: "an SGE has a wrong key, lies outside its region or lacks LocalWrite",
+	Flushed:              "the queue pair is in the error state",
+	BindError:            "the window is still bound, or the region lacks WindowBind or those bytes",
+	RemoteInvalidRequest: "the peer's receive is too short, or its queue pair does not allow the operation",
+	RemoteAccessError:    "the remote key is wrong or revoked, or does not cover those bytes and rights",
+	RetriesExceeded:      "the peer is gone, unreachable or not connected to this queue pair",
+	RNRRetriesExceeded:   "the peer has posted no receive",
+}
+
+// errZero answers a call on an object that no constructor made.
+var errZero = fmt.Errorf("the object is nil or a zero value; get one from its constructor: %w", syscall.EINVAL)
+
+func zeroError(op string) error { return &OpError{Op: op, Err: errZero} }
+
+// explain puts a cause in front of an errno.
+func explain(errno error, format string, args ...any) error {
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), errno)
+}
+
+func invalid(format string, args ...any) error { return explain(syscall.EINVAL, format, args...) }
+
+func unsupported(format string, args ...any) error {
+	return explain(errors.ErrUnsupported, format, args...)
+}
+
+// inRange checks one numeric field of a config.
+func inRange(field string, value, limit int) error {
+	if value < 0 || value > limit {
+		return invalid("%s is %d, outside 0 to %d", field, value, limit)
+	}
+	return nil
+}
+
+// firstError returns the first of errs that is not nil.
+func firstError(errs ...error) error {
+	for _, err := range errs {
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

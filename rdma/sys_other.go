@@ -1,0 +1,12 @@
+//go:build !linux
+
+package rdma
+
+import (
+	"errors"
+	"os"
+)
+
+func duplicate(int) (*os.File, error) { return nil, errors.ErrUnsupported }
+
+func lockedMemoryLimit() string { return "unknown" }
