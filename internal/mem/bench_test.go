@@ -1,0 +1,39 @@
+//go:build linux
+
+package mem
+
+import "testing"
+
+func BenchmarkBeginEnd(b *testing.B) {
+	r := alloc(b, newAllocator(b, 0), 4096)
+	defer r.Free()
+	var u Use
+	for b.Loop() {
+		if err := u.Begin(r, true); err != nil {
+			b.Fatal(err)
+		}
+		u.End()
+	}
+}
+
+func BenchmarkExtendCovered(b *testing.B) {
+	r := alloc(b, newAllocator(b, 0), 4096)
+	defer r.Free()
+	u, part := begin(b, r, false), slice(b, r, 64, 64)
+	defer u.End()
+	for b.Loop() {
+		if !u.Extend(part) {
+			b.Fatal("not covered")
+		}
+	}
+}
+
+func BenchmarkAllocAtTheLimit(b *testing.B) {
+	a := newAllocator(b, 4096)
+	defer alloc(b, a, 4096).Free()
+	for b.Loop() {
+		if _, err := a.Alloc(4096); err == nil {
+			b.Fatal("beyond the limit")
+		}
+	}
+}

@@ -1,0 +1,63 @@
+package mem
+
+import "runtime"
+
+// buffer is memory that belongs to the caller of Register.
+type buffer struct {
+	segment
+	pinner  *runtime.Pinner
+	cleanup runtime.Cleanup
+	err     error // of its deregistration; under the block's lock
+}
+
+// Register makes a region of buf, which is the caller's again once the region
+// has been freed and has settled.
+func (a *Allocator) Register(buf []byte) (Local, error) {
+	if len(buf) == 0 {
+		return a.Alloc(0)
+	}
+	a.once.Do(a.setUp)
+	if a.closed.Load() {
+		return Local{}, errClosed
+	}
+	canWrite, err := writable(buf)
+	if err != nil {
+		return Local{}, err
+	}
+	buf = buf[:len(buf):len(buf)]
+	f := &buffer{segment: segment{data: buf, readOnly: !canWrite}, pinner: new(runtime.Pinner)}
+	f.pinner.Pin(&buf[0])
+	// A Pinner that is collected while it pins ends the process, and a region may just be dropped.
+	f.cleanup = runtime.AddCleanup(f, (*runtime.Pinner).Unpin, f.pinner)
+
+	b := &block{data: buf, segment: &f.segment, buffer: f, class: classBuffer, home: &a.caches[0]}
+	r := newLocal(b, len(buf))
+	r.Adopt()
+	return r, nil
+}
+
+func (b *block) readOnly() bool { return b.buffer != nil && b.buffer.readOnly }
+
+// returnBuffer gives the memory back to its owner. Deregistration waits for the
+// device, so it gets a goroutine. The caller holds the lock.
+func (b *block) returnBuffer(gen uint64) {
+	f := b.buffer
+	finish := func() {
+		f.cleanup.Stop()
+		f.pinner.Unpin()
+		b.recycle(gen)
+	}
+	f.unused.Store(true)
+	if !f.everRegistered.Load() {
+		finish()
+		return
+	}
+	b.gen.Store(gen + genFreed)
+	go func() {
+		err := f.deregisterUnused()
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		f.err = err
+		finish()
+	}()
+}

@@ -1,0 +1,213 @@
+//go:build linux
+
+package mem
+
+import (
+	"context"
+	"flag"
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+)
+
+// model is what an allocator and its holds should do, in the plainest terms.
+type model struct {
+	a           *Allocator
+	limit       int64
+	allocations []*allocation
+	holds       []*hold
+}
+
+type allocation struct {
+	whole Local
+	bytes []byte
+	mark  byte
+	freed bool
+}
+
+// part is a handle to bytes from..to of an allocation.
+type part struct {
+	*allocation
+	r        Local
+	from, to int
+}
+
+type hold struct {
+	part
+	use                      Use
+	lease, writes, abandoned bool
+	told                     int
+}
+
+func (h *hold) Freed() { h.told++ }
+
+func (m *model) anyHold(p part, such func(*hold) bool) bool {
+	return slices.ContainsFunc(m.holds, func(h *hold) bool {
+		return h.allocation == p.allocation && max(h.from, p.from) < min(h.to, p.to) && such(h)
+	})
+}
+
+func (m *model) conflicts(p part, writes bool) bool {
+	return m.anyHold(p, func(h *hold) bool { return h.abandoned && (writes || h.writes) })
+}
+
+func (m *model) recycled(al *allocation) bool {
+	return al.freed && !slices.ContainsFunc(m.holds, func(h *hold) bool { return h.allocation == al })
+}
+
+// beginError is what a request on p should get.
+func (m *model) beginError(p part, writes bool) error {
+	switch {
+	case p.freed:
+		return ErrFreed
+	case m.conflicts(p, writes):
+		return ErrConflict
+	}
+	return nil
+}
+
+// drawPart favours recent allocations and quarters, so that holds meet often.
+func (m *model) drawPart(t *rapid.T) part {
+	al := m.allocations[len(m.allocations)-1-rapid.IntRange(0, len(m.allocations)-1).Draw(t, "age")]
+	n := len(al.bytes)
+	if al.freed || n < 4 {
+		return part{al, al.whole, 0, n}
+	}
+	quarter := rapid.IntRange(0, 3).Draw(t, "from")
+	from, to := n*quarter/4, n*rapid.IntRange(quarter+1, 4).Draw(t, "to")/4
+	return part{al, slice(t, al.whole, from, to-from), from, to}
+}
+
+func (m *model) alloc(t *rapid.T) {
+	n := rapid.OneOf(rapid.IntRange(0, 5000), rapid.IntRange(0, int(m.limit))).Draw(t, "size")
+	r, err := m.a.Alloc(n)
+	if err != nil && m.a.Stats().Regions > 0 {
+		wantErr(t, err, ErrNoMemory)
+		return
+	}
+	check(t, err)
+	wantEqual(t, "zeroed", filledWith(r.Bytes(), 0), true)
+	m.add(r)
+}
+
+func (m *model) add(r Local) {
+	al := &allocation{whole: r, bytes: r.Bytes(), mark: byte(len(m.allocations)%255 + 1)}
+	fill(al.bytes, al.mark)
+	m.allocations = append(m.allocations, al)
+}
+
+func errIf(condition bool, err error) error {
+	if condition {
+		return err
+	}
+	return nil
+}
+
+func (m *model) free(t *rapid.T) {
+	p := m.drawPart(t)
+	wantErr(t, p.r.Free(), errIf(p.freed, ErrFreed))
+	p.freed = true
+}
+
+func (m *model) begin(t *rapid.T) {
+	h := &hold{part: m.drawPart(t), writes: rapid.Bool().Draw(t, "writes")}
+	want := m.beginError(h.part, h.writes)
+	wantEqual(t, "Begin", h.use.Begin(h.r, h.writes), want)
+	if want == nil {
+		m.holds = append(m.holds, h)
+		if h.abandoned = rapid.Bool().Draw(t, "abandon"); h.abandoned {
+			h.use.Abandon()
+		}
+	}
+}
+
+func (m *model) lend(t *rapid.T) {
+	h := &hold{part: m.drawPart(t), lease: true}
+	wantErr(t, h.use.BeginLease(h.r, true, h), errIf(h.freed, ErrFreed))
+	if !h.freed {
+		m.holds = append(m.holds, h)
+	}
+}
+
+func (m *model) extend(t *rapid.T) {
+	p := m.drawPart(t)
+	for _, h := range m.holds {
+		if h.lease || h.abandoned {
+			continue
+		}
+		want := h.allocation == p.allocation && !p.freed && h.from <= p.from && p.from <= h.to &&
+			(p.to <= h.to || !m.conflicts(p, h.writes))
+		wantEqual(t, "Extend", h.use.Extend(p.r), want)
+		if want {
+			h.to = max(h.to, p.to)
+		}
+	}
+}
+
+func (m *model) end(t *rapid.T) {
+	i := rapid.IntRange(0, len(m.holds)).Draw(t, "hold")
+	if i < len(m.holds) {
+		m.holds[i].use.End()
+		m.holds = slices.Delete(m.holds, i, i+1)
+	}
+}
+
+func (m *model) observe(t *rapid.T) {
+	p, writes := m.drawPart(t), rapid.Bool().Draw(t, "writes")
+	busy := m.anyHold(p, func(h *hold) bool { return !h.lease }) || p.freed && !m.recycled(p.allocation)
+	wantErr(t, p.r.Settle(cancelled()), errIf(busy, context.Canceled))
+	wantErr(t, p.r.AwaitAbandoned(cancelled(), nil, writes), errIf(!p.freed && m.conflicts(p, writes), context.Canceled))
+	dst := make([]byte, 16)
+	n, err := p.r.CopyTo(dst)
+	wantEqual(t, "CopyTo", err, m.beginError(p, false))
+	wantEqual(t, "copied", n == min(p.to-p.from, 16) && filledWith(dst[:n], p.mark) || err != nil, true)
+}
+
+func (m *model) invariants(t *rapid.T) {
+	regions := 0
+	for _, al := range m.allocations {
+		wantEqual(t, "Bytes is nil", al.whole.Bytes() == nil, al.freed)
+		if !m.recycled(al) {
+			regions++
+			wantEqual(t, "bytes intact", filledWith(al.bytes, al.mark), true)
+		}
+	}
+	for _, h := range m.holds {
+		wantEqual(t, "held bytes", len(h.use.Bytes()), h.r.Len())
+		wantEqual(t, "told once", h.told == 1, h.lease && h.freed)
+	}
+	stats := m.a.Stats()
+	wantEqual(t, "regions", stats.Regions, regions)
+	wantEqual(t, "within the limit", stats.SlabBytes <= m.limit, true)
+}
+
+// TestModel runs from a fixed seed, unless -rapid.seed gives another.
+func TestModel(t *testing.T) {
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		check(t, seed.Set("1"))
+	}
+	rapid.Check(t, func(t *rapid.T) {
+		m := &model{limit: rapid.SampledFrom([]int64{64 * kib, 200 * kib, mib}).Draw(t, "limit")}
+		m.a = NewAllocator(Config{MaxMemory: m.limit})
+		defer m.a.Close()
+		m.alloc(t)
+		for range 4 {
+			t.Repeat(map[string]func(*rapid.T){
+				"": m.invariants, "alloc": m.alloc, "alloc more": m.alloc, "free": m.free, "begin": m.begin, "begin more": m.begin,
+				"lend": m.lend, "extend": m.extend, "end": m.end, "observe": m.observe,
+				"register": func(t *rapid.T) { m.add(register(t, m.a, make([]byte, 100))) },
+				"sweep":    func(*rapid.T) { m.a.sweep() },
+			})
+		}
+		for _, h := range m.holds {
+			h.use.End()
+		}
+		for _, al := range m.allocations {
+			al.whole.Free()
+		}
+		check(t, alloc(t, m.a, int(m.limit)).Free())
+		check(t, m.a.Close())
+		wantEqual(t, "stats", m.a.Stats(), Stats{})
+	})
+}

@@ -1,0 +1,112 @@
+package mem
+
+import "math/bits"
+
+// span is a run of pages in a slab: free, one allocation, or one page of slots.
+type span struct {
+	node          node[span] // in a bin, among the pages with vacant slots, or among the spares
+	slab          *slab
+	before, after *span // its neighbours in the slab
+	off, size     int
+	free          bool
+	vacant        uint64 // a bit for each slot
+}
+
+// binProbes bounds the search among runs that may be slightly too small.
+const binProbes = 16
+
+// freeRuns holds the free spans of slabs that are in use, binned by size with
+// four bins to each doubling. Neighbours are merged as they are freed.
+type freeRuns struct {
+	bins     [3 * 64]list[span]
+	occupied [3]uint64 // a bit for each bin that is not empty
+	spares   list[span]
+}
+
+func binOf(size int) int {
+	pages := uint(size / pageSize)
+	shift := max(bits.Len(pages)-3, 0)
+	return 4*shift + int(pages>>shift)
+}
+
+func (f *freeRuns) insert(s *span) {
+	i := binOf(s.size)
+	s.free = true
+	f.bins[i].push(&s.node, s)
+	f.occupied[i/64] |= 1 << (i % 64)
+}
+
+func (f *freeRuns) remove(s *span) {
+	i := binOf(s.size)
+	s.free = false
+	f.bins[i].remove(&s.node)
+	if f.bins[i].first() == nil {
+		f.occupied[i/64] &^= 1 << (i % 64)
+	}
+}
+
+// take removes about the smallest run of at least size bytes, or gives nil.
+func (f *freeRuns) take(size, probes int) *span {
+	bin := binOf(size)
+	for s := range f.bins[bin].all {
+		if s.size >= size {
+			f.remove(s)
+			return s
+		}
+		if probes--; probes == 0 {
+			break
+		}
+	}
+	for i := bin + 1; i < len(f.bins); i = i/64*64 + 64 {
+		if above := f.occupied[i/64] >> (i % 64); above != 0 {
+			s := f.bins[i+bits.TrailingZeros64(above)].first()
+			f.remove(s)
+			return s
+		}
+	}
+	return nil
+}
+
+// trim cuts s down to size bytes, and frees the rest.
+func (f *freeRuns) trim(s *span, size int) {
+	if s.size == size {
+		return
+	}
+	rest := f.spares.first()
+	if rest != nil {
+		f.spares.remove(&rest.node)
+	} else {
+		rest = new(span)
+	}
+	*rest = span{slab: s.slab, before: s, after: s.after, off: s.off + size, size: s.size - size}
+	if s.after != nil {
+		s.after.before = rest
+	}
+	s.after, s.size = rest, size
+	f.insert(rest)
+}
+
+// merge joins s with its free neighbours, and gives the result, which is in no bin.
+func (f *freeRuns) merge(s *span) *span {
+	if s.after != nil && s.after.free {
+		f.remove(s.after)
+		f.absorbNext(s)
+	}
+	if s.before != nil && s.before.free {
+		s = s.before
+		f.remove(s)
+		f.absorbNext(s)
+	}
+	return s
+}
+
+func (f *freeRuns) absorbNext(s *span) {
+	next := s.after
+	s.size += next.size
+	s.after = next.after
+	if s.after != nil {
+		s.after.before = s
+	}
+	*next = span{}
+	f.spares.push(&next.node, next)
+}

@@ -1,0 +1,80 @@
+package mem
+
+import "time"
+
+// sweepInterval is the time between sweeps. A slab is released by the second
+// one that finds it idle.
+const sweepInterval = 750 * time.Millisecond
+
+func everySlab(*slab) bool { return true }
+
+// scheduleSweep is called when there is something to return.
+func (a *Allocator) scheduleSweep() {
+	if !a.sweepDue.Load() {
+		a.startSweeper()
+	}
+}
+
+func (a *Allocator) startSweeper() {
+	a.heap.mu.Lock()
+	defer a.heap.mu.Unlock()
+	switch {
+	case a.closed.Load() || a.sweepDue.Swap(true):
+	case a.sweeper == nil:
+		a.sweeper = time.AfterFunc(sweepInterval, a.sweep)
+	default:
+		a.sweeper.Reset(sweepInterval)
+	}
+}
+
+func (a *Allocator) cancelSweep() {
+	a.heap.mu.Lock()
+	defer a.heap.mu.Unlock()
+	if a.sweeper != nil {
+		a.sweeper.Stop()
+	}
+}
+
+// sweep empties the caches and releases the slabs that have stayed idle, or
+// after Close every idle one.
+func (a *Allocator) sweep() {
+	a.sweeping.Lock()
+	defer a.sweeping.Unlock()
+	a.sweepDue.Store(false)
+	a.flushCaches()
+	release(a.heap.evict(func(sl *slab) bool { return a.closed.Load() || sl.idleSince < a.heap.sweeps }))
+	if a.heap.age() {
+		a.scheduleSweep()
+	}
+}
+
+// slabIdled arranges for an idle slab's release, and does not wait for a device.
+func (a *Allocator) slabIdled() {
+	if !a.closed.Load() {
+		a.scheduleSweep()
+		return
+	}
+	for _, sl := range a.heap.evict(everySlab) {
+		if len(sl.registrations()) == 0 {
+			sl.release()
+		} else {
+			go sl.release()
+		}
+	}
+}
+
+func release(slabs []*slab) {
+	for _, sl := range slabs {
+		sl.release()
+	}
+}
+
+// release deregisters an evicted slab and returns its pages. If a device will
+// not let go of it, its addresses are never used again.
+func (sl *slab) release() {
+	err := sl.deregisterUnused()
+	discard(sl.mapping)
+	if err == nil {
+		addresses.put(sl.mapping)
+	}
+}

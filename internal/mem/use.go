@@ -1,0 +1,183 @@
+package mem
+
+import (
+	"errors"
+
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+var errActive = errors.New("mr: Begin on a Use that has not ended")
+
+// Revoker is told that the memory under a lease has been freed.
+type Revoker interface {
+	// Freed is called by Free, once, with none of this package's locks held. It
+	// must not block. It may end the lease's Use, and may race with its End.
+	Freed()
+}
+
+// Use is the hold of one request or one lease on some bytes: they are not
+// recycled before End. The zero value is inactive. A Use may be reused, but not
+// moved while it is active, and its owner calls one method at a time.
+type Use struct {
+	region Local // zero while inactive
+
+	// These are written under the block's lock.
+	node      node[Use]
+	list      *list[Use] // the one that node is on
+	held      extent
+	revoker   Revoker
+	writes    bool
+	abandoned bool
+}
+
+// Begin holds r for a request, which writes to it or only reads it. After an
+// error nothing is held.
+func (u *Use) Begin(r Local, writes bool) error {
+	if err := u.admit(r, writes); err != nil {
+		return err
+	}
+	b := r.b
+	if b.conflicts(r.extent(), writes) {
+		b.mu.Unlock()
+		return ErrConflict
+	}
+	u.link(&b.requests, r, writes)
+	b.mu.Unlock()
+	return nil
+}
+
+// BeginLease holds r for a lease, and has Free tell onFree. A lease does not
+// conflict with requests, and Settle waits for it only after Free.
+func (u *Use) BeginLease(r Local, writes bool, onFree Revoker) error {
+	if err := u.admit(r, writes); err != nil {
+		return err
+	}
+	u.revoker = onFree
+	u.link(&r.b.leases, r, writes)
+	r.b.mu.Unlock()
+	return nil
+}
+
+// admit takes the block's lock, unless it gives an error.
+func (u *Use) admit(r Local, writes bool) error {
+	if u.region.b != nil {
+		return errActive
+	}
+	if err := r.lock(); err != nil {
+		return err
+	}
+	if writes && r.b.readOnly() {
+		r.b.mu.Unlock()
+		return errReadOnly
+	}
+	return nil
+}
+
+func (u *Use) link(l *list[Use], r Local, writes bool) {
+	u.region, u.held, u.writes, u.list = r, r.extent(), writes, l
+	l.push(&u.node, u)
+	r.b.holders++
+}
+
+func (u *Use) unlink() {
+	if u.list != nil {
+		u.list.remove(&u.node)
+		u.list, u.revoker = nil, nil
+	}
+}
+
+// Extend makes u hold r too, if r belongs to the same live allocation, starts
+// within or directly after u's bytes, and adds no conflict. Otherwise it
+// reports false, and r needs a Use of its own.
+func (u *Use) Extend(r Local) bool {
+	if r.b != u.region.b || !r.live() {
+		return false
+	}
+	e := r.extent()
+	if e.start < u.held.start || e.start > u.held.end {
+		return false
+	}
+	return e.end <= u.held.end || u.grow(r)
+}
+
+func (u *Use) grow(r Local) bool {
+	if r.lock() != nil {
+		return false
+	}
+	e := r.extent()
+	ok := !r.b.conflicts(e, u.writes)
+	if ok {
+		u.held.end = e.end
+	}
+	r.b.mu.Unlock()
+	return ok
+}
+
+// Abandon records that the request's caller has stopped waiting, so that new
+// requests on its bytes wait for it. It does nothing if u is inactive.
+func (u *Use) Abandon() {
+	b := u.region.b
+	if b == nil || u.abandoned {
+		return
+	}
+	b.mu.Lock()
+	u.abandoned = true
+	b.abandoned++
+	b.mu.Unlock()
+}
+
+// End lets go of the bytes, and recycles a freed allocation that has no other
+// holder. It never waits or calls back, and does nothing if u is inactive.
+func (u *Use) End() {
+	b, gen := u.region.b, u.region.gen
+	if b == nil {
+		return
+	}
+	b.mu.Lock()
+	u.unlink()
+	if u.abandoned {
+		u.abandoned = false
+		b.abandoned--
+	}
+	u.region = Local{}
+	b.holders--
+	b.wake()
+	if b.holders == 0 && b.gen.Load() != gen {
+		b.retire(gen)
+	}
+	b.mu.Unlock()
+}
+
+// Bytes is what Begin was given. It is valid until End, even after Free.
+func (u *Use) Bytes() []byte { return u.region.bytes() }
+
+// ReadOnly reports whether the memory is mapped read-only. Its MR then has no
+// rights, so no window can be bound to it.
+func (u *Use) ReadOnly() bool { return u.region.b != nil && u.region.b.readOnly() }
+
+// MR is the registration in d that covers the bytes, made on first use. It
+// belongs to d and is valid until End. It is nil for an empty allocation.
+func (u *Use) MR(d *Domain) (*rdma.MR, error) {
+	reg, err := u.registration(d)
+	return reg.mr, err
+}
+
+// Key is the local key of MR(d), or 0 for an empty allocation.
+func (u *Use) Key(d *Domain) (lkey uint32, err error) {
+	reg, err := u.registration(d)
+	return reg.key, err
+}
+
+func (u *Use) registration(d *Domain) (registration, error) {
+	if u.region.b == nil {
+		return registration{}, ErrFreed
+	}
+	s := u.region.b.segment
+	if s == nil {
+		return registration{}, nil
+	}
+	if reg, ok := s.lookup(d); ok {
+		return reg, nil
+	}
+	return withRoomToPin(len(s.data), func() (registration, error) { return s.register(d) })
+}
