@@ -1,0 +1,163 @@
+package soft
+
+import (
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+// slots counts a work queue's entries. One is free again only when a
+// completion for it, or for a later one, has been polled.
+type slots struct {
+	depth  int
+	posted uint64
+	freed  atomic.Uint64
+}
+
+func (s *slots) take() bool {
+	if s.posted-s.freed.Load() >= uint64(s.depth) {
+		return false
+	}
+	s.posted++
+	return true
+}
+
+type entry struct {
+	driver.Completion
+	slots *slots
+	frees uint64
+}
+
+type arming uint8
+
+const (
+	disarmed arming = iota
+	armedSolicited
+	armedAny
+)
+
+type completionQueue struct {
+	device  *device
+	channel *channel
+	depth   int
+	ready   atomic.Bool // Poll has something to report
+
+	mu      sync.Mutex
+	entries fifo[entry]
+	arming  arming
+	overran bool
+}
+
+var errOverrun = fmt.Errorf("the completion queue overran and lost entries; give it one for each slot of its queue pairs: %w", syscall.EOVERFLOW)
+
+func (d *device) NewCQ(depth int, ch driver.Channel) (driver.CQ, error) {
+	if err := checkRange("the depth", depth, 1, maxCQDepth); err != nil {
+		return nil, err
+	}
+	c, ok := ch.(*channel)
+	if ch != nil && (!ok || c.device != d) {
+		return nil, invalid("the channel belongs to another device")
+	}
+	return &completionQueue{device: d, channel: c, depth: depth}, nil
+}
+
+func (cq *completionQueue) Depth() int { return cq.depth }
+
+// add appends a completion that frees n of s, and reports whether there was room.
+func (cq *completionQueue) add(c *driver.Completion, s *slots, n uint64, solicited bool) bool {
+	cq.mu.Lock()
+	if !cq.overran && cq.entries.len() == cq.depth {
+		cq.overran = true
+		cq.device.events.put(driver.Event{Type: driver.EventCQError, CQ: cq})
+	}
+	ok := !cq.overran
+	if ok {
+		e := cq.entries.push()
+		e.Completion, e.slots, e.frees = *c, s, n
+	}
+	if !cq.ready.Load() {
+		cq.ready.Store(true)
+	}
+	if cq.arming == armedAny || cq.arming == armedSolicited && (solicited || !ok || c.Status != driver.Success) {
+		cq.disarm()
+		cq.channel.events.put(cq)
+	}
+	cq.mu.Unlock()
+	return ok
+}
+
+func (cq *completionQueue) disarm() {
+	if cq.arming != disarmed {
+		cq.arming = disarmed
+		cq.channel.armed.Add(-1)
+	}
+}
+
+func (cq *completionQueue) Poll(into []driver.Completion) (int, error) {
+	if cq.channel != nil {
+		cq.channel.drive()
+	}
+	if !cq.ready.Load() {
+		return 0, nil
+	}
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.overran && cq.entries.len() == 0 {
+		return 0, errOverrun
+	}
+	n := min(len(into), cq.entries.len())
+	for i := range n {
+		e := cq.entries.front()
+		into[i] = e.Completion
+		e.slots.freed.Add(e.frees)
+		cq.entries.pop()
+	}
+	if cq.entries.len() == 0 && !cq.overran {
+		cq.ready.Store(false)
+	}
+	return n, nil
+}
+
+func (cq *completionQueue) Arm(solicitedOnly bool) error {
+	if cq.channel == nil {
+		return nil
+	}
+	want := armedAny
+	if solicitedOnly {
+		want = armedSolicited
+	}
+	cq.mu.Lock()
+	if cq.arming == disarmed {
+		cq.channel.armed.Add(1)
+	}
+	cq.arming = max(cq.arming, want)
+	cq.mu.Unlock()
+	cq.channel.coolAll()
+	return nil
+}
+
+// erase drops the unpolled completions of a queue pair that is reset or closed, as a card does.
+func (cq *completionQueue) erase(qpn uint32) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.entries.remove(func(e *entry) bool {
+		if e.QPN == qpn {
+			e.slots.freed.Add(e.frees)
+		}
+		return e.QPN == qpn
+	})
+}
+
+func (cq *completionQueue) Close() error {
+	cq.device.events.withdraw(func(e *driver.Event) bool { return e.CQ == cq })
+	if cq.channel != nil {
+		cq.mu.Lock()
+		cq.disarm()
+		cq.mu.Unlock()
+		cq.channel.events.withdraw(func(e *driver.CQ) bool { return *e == cq })
+	}
+	return nil
+}

@@ -1,0 +1,142 @@
+// Package soft is soft0, a verbs device made of software and as strict as a card.
+//
+// Queue pairs exchange packets over links. The fabric's links are made on
+// demand, to this process and to the same user's others, and make progress by
+// themselves. An attached [Link] is a socket or shared memory that its owner
+// hands in; polling a completion queue drives it.
+//
+// A request goes from post.go through transmit.go and a carrier to the peer's
+// receive.go and responder.go, and its answer comes back to requester.go.
+//
+// A queue pair is guarded by the lock of its attached link, or else by the
+// fabric's. Locks are taken in this order: a channel's driving lock, the
+// fabric's, a link's, and then those of single objects. Registered memory is
+// touched only under a pin, and nobody waits while holding one.
+package soft
+
+import (
+	"fmt"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/soft/packet"
+)
+
+// Name is the device's name.
+const Name = "soft0"
+
+const (
+	guid       = 0x0276_6572_6265_6e61 // locally administered
+	onlyPort   = 1
+	portMTU    = 4096
+	maxObjects = 1 << 20
+	maxDepth   = 16384
+	maxCQDepth = 32767
+	maxSGE     = 32
+	maxInline  = 2048
+	maxReads   = 128
+)
+
+// Info describes the device.
+func Info() driver.Info { return driver.Info{Name: Name, GUID: guid, NUMANode: -1} }
+
+type device struct {
+	events    *mailbox[driver.Event]
+	networked atomic.Bool // it counts among the users of the fabric's sockets
+}
+
+// Open opens the device. All opens in a process share one port.
+func Open() (driver.Device, error) {
+	events, err := newMailbox[driver.Event]()
+	if err != nil {
+		return nil, err
+	}
+	return &device{events: events}, nil
+}
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
+}
+
+func checkRange(what string, n, least, most int) error {
+	if n < least || n > most {
+		return invalid("%s is %d, outside %d to %d", what, n, least, most)
+	}
+	return nil
+}
+
+func checkPort(port uint8) error { return checkRange("the port", int(port), onlyPort, onlyPort) }
+
+func (*device) Attr() (driver.DeviceAttr, error) {
+	return driver.DeviceAttr{
+		Firmware: fmt.Sprintf("%d.0", packet.Version), Ports: 1, MaxMRSize: 1 << 47,
+		MaxQP: maxObjects, MaxQPDepth: maxDepth, MaxSGE: maxSGE, MaxReadSGE: maxSGE,
+		MaxCQ: maxObjects, MaxCQDepth: maxCQDepth, MaxMR: maxObjects, MaxPD: maxObjects,
+		MaxSRQ: maxObjects, MaxSRQDepth: maxDepth, MaxSRQSGE: maxSGE,
+		MaxReadsServed: maxReads, MaxReadsIssued: maxReads,
+		Atomics: true, Windows: true, DC: true,
+	}, nil
+}
+
+func (*device) Port(port uint8) (driver.PortAttr, error) {
+	if err := checkPort(port); err != nil {
+		return driver.PortAttr{}, err
+	}
+	return driver.PortAttr{
+		State: driver.PortActive, LinkLayer: driver.LinkEthernet,
+		MaxMTU: portMTU, ActiveMTU: portMTU, GIDTableLen: 1, MaxMessageSize: packet.MaxMessage,
+	}, nil
+}
+
+func (*device) GID(port uint8, index int) (driver.GIDEntry, error) {
+	if err := checkPort(port); err != nil {
+		return driver.GIDEntry{}, err
+	}
+	if err := checkRange("the GID index", index, 0, 0); err != nil {
+		return driver.GIDEntry{}, err
+	}
+	return driver.GIDEntry{GID: portGID(), Type: driver.GIDRoCEv2}, nil
+}
+
+func (d *device) NewPD() (driver.PD, error) { return &domain{device: d}, nil }
+
+func (d *device) EventFD() int { return d.events.signal.fd }
+
+func (d *device) NextEvent() (driver.Event, error) { return d.events.take() }
+
+func (d *device) Close() error {
+	if d.networked.Load() {
+		fabric.leave()
+	}
+	return d.events.signal.close()
+}
+
+// domain is a protection domain.
+type domain struct{ device *device }
+
+func (*domain) Close() error { return nil }
+
+type addressHandle struct {
+	domain *domain
+	path   driver.Path
+}
+
+func checkPath(p *driver.Path) error {
+	if !p.Global {
+		return invalid("a path on %s needs a GID", Name)
+	}
+	if err := checkPort(p.Port); err != nil {
+		return err
+	}
+	return checkRange("the GID index", int(p.GIDIndex), 0, 0)
+}
+
+func (pd *domain) NewAH(path driver.Path) (driver.AH, error) {
+	if err := checkPath(&path); err != nil {
+		return nil, err
+	}
+	return &addressHandle{domain: pd, path: path}, nil
+}
+
+func (*addressHandle) Close() error { return nil }

@@ -1,0 +1,207 @@
+package soft
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/soft/packet"
+)
+
+type queuePair struct {
+	domain         *domain
+	number         uint32
+	kind           driver.QPType
+	service        packet.Service
+	capacity       driver.Capacity
+	dcKey          uint64
+	sendCQ, recvCQ *completionQueue
+	srq            *sharedQueue
+	recvSlots      *slots
+
+	// link is the attached link that it is connected through, whose lock
+	// guards the rest. If there is none, the fabric's does.
+	link atomic.Pointer[Link]
+	// life changes when work that was begun for the queue pair must be dropped.
+	life atomic.Uint32
+
+	attr driver.QPAttr
+	requester
+	responder
+}
+
+var services = [...]packet.Service{
+	driver.RC: packet.RC, driver.UC: packet.UC, driver.UD: packet.UD,
+	driver.DCInitiator: packet.DC, driver.DCTarget: packet.DC,
+}
+
+func (pd *domain) NewQP(cfg driver.QPConfig) (driver.QP, error) {
+	if int(cfg.Type) >= len(services) {
+		return nil, invalid("unknown queue pair type %d", cfg.Type)
+	}
+	c := cfg.Capacity
+	if cfg.SRQ != nil {
+		c.RecvDepth, c.RecvSGE = 0, 0
+	}
+	if err := cmp.Or(
+		checkRange("the send depth", c.SendDepth, 0, maxDepth),
+		checkRange("the receive depth", c.RecvDepth, 0, maxDepth),
+		checkRange("the number of send SGEs", c.SendSGE, 0, maxSGE),
+		checkRange("the number of receive SGEs", c.RecvSGE, 0, maxSGE),
+		checkRange("the inline size", c.Inline, 0, maxInline),
+	); err != nil {
+		return nil, err
+	}
+	q := &queuePair{domain: pd, kind: cfg.Type, service: services[cfg.Type], capacity: c, dcKey: cfg.DCKey}
+	if err := q.useQueues(&cfg); err != nil {
+		return nil, err
+	}
+	fabric.mu.Lock()
+	defer fabric.mu.Unlock()
+	var err error
+	if q.number, err = fabric.queuePairs.add(q); err != nil {
+		return nil, err
+	}
+	return q, nil
+}
+
+func (q *queuePair) useQueues(cfg *driver.QPConfig) error {
+	q.sendCQ, _ = cfg.SendCQ.(*completionQueue)
+	q.recvCQ, _ = cfg.RecvCQ.(*completionQueue)
+	q.srq, _ = cfg.SRQ.(*sharedQueue)
+	if q.kind == driver.DCTarget {
+		q.sendCQ = q.recvCQ
+	}
+	if q.kind == driver.DCInitiator {
+		q.recvCQ = q.sendCQ
+	}
+	switch d := q.domain.device; {
+	case q.sendCQ == nil || q.recvCQ == nil || q.sendCQ.device != d || q.recvCQ.device != d:
+		return invalid("a queue pair needs completion queues of its own device")
+	case cfg.SRQ != nil && (q.srq == nil || q.srq.domain != q.domain):
+		return invalid("the shared receive queue belongs to another protection domain")
+	case q.kind == driver.DCTarget && q.srq == nil:
+		return invalid("a DC target needs a shared receive queue")
+	}
+	q.sendSlots.depth = q.capacity.SendDepth
+	q.rq.slots.depth, q.rq.maxSGE = q.capacity.RecvDepth, q.capacity.RecvSGE
+	q.recvSlots = &q.rq.slots
+	if q.srq != nil {
+		q.recvSlots = &q.srq.queue.slots
+	}
+	return nil
+}
+
+func guardOf(l *Link) *sync.Mutex {
+	if l == nil {
+		return &fabric.mu
+	}
+	return l.mu
+}
+
+// lock takes the queue pair's lock and returns its attached link, if any.
+func (q *queuePair) lock() *Link {
+	for {
+		l := q.link.Load()
+		guardOf(l).Lock()
+		if q.link.Load() == l {
+			return l
+		}
+		guardOf(l).Unlock()
+	}
+}
+
+// unlock undoes lock, and sees to it that whatever was queued gets sent.
+func unlock(l *Link) {
+	if l == nil {
+		fabric.unlock()
+	} else {
+		l.unlock()
+	}
+}
+
+func (q *queuePair) Number() uint32 {
+	if q.kind == driver.DCTarget {
+		defer unlock(q.lock())
+		if q.attr.State < driver.StateRTR {
+			return 0
+		}
+	}
+	return q.number
+}
+
+func (q *queuePair) Capacity() driver.Capacity { return q.capacity }
+
+func (q *queuePair) Query() (driver.QPAttr, error) {
+	defer unlock(q.lock())
+	return q.attr, nil
+}
+
+func (q *queuePair) raise(t driver.EventType) {
+	q.domain.device.events.put(driver.Event{Type: t, QP: q})
+}
+
+// fail moves to the error state. The oldest unfinished request completes with
+// status, and everything else is flushed.
+func (q *queuePair) fail(status driver.Status) {
+	q.life.Add(1)
+	q.enterError(status)
+}
+
+// enterError is fail, except that reads accepted before are still answered.
+func (q *queuePair) enterError(status driver.Status) {
+	q.settle()
+	first := q.attr.State != driver.StateError
+	q.attr.State = driver.StateError
+	q.flushSends(status)
+	q.flushReceives()
+	if first && q.srq != nil {
+		q.raise(driver.EventLastRequestReached)
+	}
+}
+
+// overran fails a queue pair that has lost a completion.
+func (q *queuePair) overran() {
+	if q.attr.State != driver.StateError {
+		q.raise(driver.EventQPFatal)
+		q.fail(driver.Flushed)
+	}
+}
+
+// settle returns once no transfer in progress touches the queue pair's memory.
+func (q *queuePair) settle() {
+	q.in.owner, q.fetched.owner = nil, nil
+	if l := q.link.Load(); l != nil {
+		l.carrier.settle(q)
+	} else if !q.service.Connected() {
+		fabric.dropStrays(q)
+	}
+}
+
+// reset discards all work without completing it, and leaves the attached link.
+func (q *queuePair) reset() {
+	q.life.Add(1)
+	q.settle()
+	q.sendCQ.erase(q.number)
+	q.recvCQ.erase(q.number)
+	q.resetRequester()
+	q.resetResponder()
+	q.attr = driver.QPAttr{}
+	if l := q.link.Load(); l != nil {
+		isThis := func(other *queuePair) bool { return other == q }
+		l.queuePairs = slices.DeleteFunc(l.queuePairs, isThis)
+		l.touched = slices.DeleteFunc(l.touched, isThis)
+		q.link.Store(nil)
+	}
+}
+
+func (q *queuePair) Close() error {
+	l := q.lock()
+	q.reset()
+	unlock(l)
+	fabric.queuePairs.remove(q.number)
+	q.domain.device.events.withdraw(func(e *driver.Event) bool { return e.QP == q })
+	return nil
+}

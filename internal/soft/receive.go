@@ -1,0 +1,190 @@
+package soft
+
+import (
+	"fmt"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/soft/packet"
+)
+
+// parser follows a link's input, which may arrive cut at any byte.
+type parser struct {
+	greeted bool
+	staged  int
+	stage   [packet.MaxSize]byte // the start of a header
+	header  packet.Header
+	left    uint32   // bytes of the payload still to come
+	to      *landing // where they go; nil drops them
+}
+
+// landing is where the rest of a message goes.
+type landing struct {
+	owner *Link // that it arrives on; nil once it has ended or been abandoned
+	q     *queuePair
+	in    *inbound // nil for the answer to a read
+	next  driver.SGE
+	rest  []driver.SGE
+	left  uint32
+	need  driver.Access
+}
+
+// pin returns the next run of the landing's memory, at most n bytes long.
+func (to *landing) pin(n uint32) (span, bool) {
+	for to.next.Len == 0 {
+		to.next, to.rest = to.rest[0], to.rest[1:]
+	}
+	s, ok := to.q.pin(to.next, to.need)
+	s.bytes = s.bytes[:min(len(s.bytes), int(n))]
+	return s, ok
+}
+
+func (to *landing) advance(n uint32) {
+	to.next = skip(to.next, n)
+	to.left -= n
+}
+
+func (l *Link) breach(what string) {
+	l.fail(fmt.Errorf("the peer broke the link's protocol: %w: %s", packet.ErrMalformed, what))
+}
+
+// parse acts on bytes from the peer.
+func (l *Link) parse(b []byte) {
+	for len(b) > 0 && l.err == nil {
+		switch {
+		case l.rx.left > 0:
+			n := min(len(b), int(l.rx.left))
+			if dst, ok := l.destination(); ok {
+				n = dma(dst.bytes, b)
+				dst.release()
+			}
+			l.landed(uint32(n))
+			b = b[n:]
+		case l.rx.greeted:
+			b = b[l.parseHeader(b):]
+		default:
+			b = b[l.parseGreeting(b):]
+		}
+	}
+}
+
+func (l *Link) parseGreeting(b []byte) int {
+	p := &l.rx
+	n := copy(p.stage[p.staged:packet.GreetingSize], b)
+	if p.staged += n; p.staged == packet.GreetingSize {
+		p.staged, p.greeted = 0, true
+		gid, err := packet.DecodeGreeting([packet.GreetingSize]byte(p.stage[:]))
+		if err != nil {
+			l.fail(err)
+		} else if l.gid == (driver.GID{}) {
+			l.gid = gid
+		}
+	}
+	return n
+}
+
+// parseHeader returns how much of b it used.
+func (l *Link) parseHeader(b []byte) int {
+	p := &l.rx
+	had := p.staged
+	if had > 0 || len(b) < packet.BaseSize {
+		b = p.stage[:had+copy(p.stage[had:], b)]
+	}
+	size, err := p.header.Decode(b)
+	if err != nil {
+		l.fail(fmt.Errorf("the peer broke the link's protocol: %w", err))
+		return 0
+	}
+	if size > len(b) {
+		p.staged = copy(p.stage[:], b)
+		return p.staged - had
+	}
+	p.staged = 0
+	l.begin(&p.header)
+	return size - had
+}
+
+// begin acts on a header.
+func (l *Link) begin(h *packet.Header) {
+	p, q := &l.rx, l.find(h.Dest)
+	p.left, p.to = h.Len, nil
+	if h.Kind < packet.Ack {
+		p.to = l.request(q, h)
+	} else if q != nil {
+		p.to = q.answer(l, h)
+	}
+	switch {
+	case l.err != nil:
+	case p.to != nil && h.Len > p.to.left:
+		l.breach("more bytes than the message has")
+	case h.Flags&packet.Lent != 0 && l.eager == nil:
+		l.breach("a loan on a link that shares no memory")
+	case h.Flags&packet.Lent != 0:
+		l.eager.borrow(h)
+	case h.Len == 0:
+		l.landed(0)
+	}
+}
+
+// find returns the queue pair with that number, if this link may reach it.
+func (l *Link) find(number uint32) *queuePair {
+	if l.attached {
+		for _, q := range l.queuePairs {
+			if q.number == number {
+				return q
+			}
+		}
+	} else if q := fabric.queuePairs.find(number); q != nil && q.number == number && q.link.Load() == nil {
+		return q
+	}
+	return nil
+}
+
+// landing returns where the current payload goes, or nil if it is dropped.
+func (l *Link) landing() *landing {
+	if l.rx.to != nil && l.rx.to.owner != l {
+		l.rx.to = nil
+	}
+	return l.rx.to
+}
+
+// destination pins the memory for the next bytes of the payload. If it reports
+// false, they are to be dropped.
+func (l *Link) destination() (span, bool) {
+	to := l.landing()
+	if to == nil {
+		return span{}, false
+	}
+	dst, ok := to.pin(l.rx.left)
+	switch {
+	case ok:
+	case to.in == nil:
+		to.q.fail(driver.LocalProtectionError)
+	case to.need == driver.RemoteWrite:
+		to.in.refuse(packet.AccessRefused)
+	default:
+		to.in.failReceive(driver.LocalProtectionError, packet.OperationFailed)
+	}
+	return dst, ok
+}
+
+// landed accounts for n bytes of the payload, which were placed or dropped.
+func (l *Link) landed(n uint32) {
+	l.rx.left -= n
+	to := l.landing()
+	if to == nil {
+		return
+	}
+	to.advance(n)
+	if l.rx.left == 0 {
+		l.rx.to = nil
+	}
+	if to.left > 0 {
+		return
+	}
+	if to.in != nil {
+		to.in.finish()
+	} else {
+		to.owner = nil
+		to.q.fetchEnded()
+	}
+}

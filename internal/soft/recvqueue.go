@@ -1,0 +1,112 @@
+package soft
+
+import (
+	"fmt"
+	"sync"
+	"syscall"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+// recvQueue holds posted receives.
+type recvQueue struct {
+	slots    slots
+	maxSGE   int
+	receives fifo[receive]
+	sges     fifo[driver.SGE]
+}
+
+type receive struct {
+	id   uint64
+	sges int
+}
+
+var (
+	errRecvQueueFull = fmt.Errorf("the receive queue is full; poll its completions first: %w", syscall.ENOMEM)
+	errTooManySGEs   = invalid("the request has more SGEs than its queue was made for")
+)
+
+func (rq *recvQueue) post(reqs []driver.RecvRequest) (int, error) {
+	for i := range reqs {
+		r := &reqs[i]
+		if len(r.SGEs) > rq.maxSGE {
+			return i, errTooManySGEs
+		}
+		if !rq.slots.take() {
+			return i, errRecvQueueFull
+		}
+		*rq.receives.push() = receive{r.ID, len(r.SGEs)}
+		for _, s := range r.SGEs {
+			*rq.sges.push() = s
+		}
+	}
+	return len(reqs), nil
+}
+
+// claim moves the oldest receive to in.
+func (rq *recvQueue) claim(in *inbound) bool {
+	if rq.receives.len() == 0 {
+		return false
+	}
+	r := rq.receives.front()
+	in.claimed, in.id, in.sges = true, r.id, in.sges[:0]
+	for range r.sges {
+		in.sges = append(in.sges, *rq.sges.front())
+		rq.sges.pop()
+	}
+	rq.receives.pop()
+	return true
+}
+
+// sharedQueue is a shared receive queue.
+type sharedQueue struct {
+	domain *domain
+
+	mu    sync.Mutex
+	queue recvQueue
+	limit int
+}
+
+func (pd *domain) NewSRQ(depth, sges int) (driver.SRQ, error) {
+	if err := checkRange("the depth", depth, 1, maxDepth); err != nil {
+		return nil, err
+	}
+	if err := checkRange("the number of SGEs", sges, 0, maxSGE); err != nil {
+		return nil, err
+	}
+	return &sharedQueue{domain: pd, queue: recvQueue{slots: slots{depth: depth}, maxSGE: max(sges, 1)}}, nil
+}
+
+func (s *sharedQueue) PostRecv(reqs []driver.RecvRequest) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.queue.post(reqs)
+}
+
+func (s *sharedQueue) SetLimit(n int) error {
+	if err := checkRange("the limit", n, 0, s.queue.slots.depth); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.limit = n
+	return nil
+}
+
+func (s *sharedQueue) claim(in *inbound) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.queue.claim(in) {
+		return false
+	}
+	if s.queue.receives.len() < s.limit {
+		s.limit = 0
+		s.domain.device.events.put(driver.Event{Type: driver.EventSRQLimit, SRQ: s})
+	}
+	return true
+}
+
+func (s *sharedQueue) Close() error {
+	s.domain.device.events.withdraw(func(e *driver.Event) bool { return e.SRQ == s })
+	return nil
+}

@@ -1,0 +1,323 @@
+package soft
+
+import (
+	"slices"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/soft/packet"
+)
+
+// requester is the sending half of a queue pair.
+type requester struct {
+	sendSlots slots
+	sq        fifo[request]
+	sges      fifo[driver.SGE]
+	stash     stash
+
+	// Indices into sq: head <= unanswered <= next <= tail.
+	unanswered uint64
+	next       uint64 // to be transmitted
+	sent       uint32 // bytes of that one
+	unreported uint64 // slots that the next completion frees
+	fetching   int    // reads and atomics in flight
+	fetched    landing
+	fetchSGEs  []driver.SGE
+
+	unconfirmed bool // a write has gone out that the peer will not answer unasked
+	probe       bool // so ask
+
+	via      *Link // that the last packet took
+	queuedOn *Link
+
+	attempt             uint8
+	retries, rnrRetries uint8 // since the last answer
+	backingOff          bool
+	timer               *time.Timer
+}
+
+const retryForever = 7
+
+func nextPSN(psn uint32) uint32 { return (psn + 1) & packet.NumberMask }
+
+func previousPSN(psn uint32) uint32 { return (psn - 1) & packet.NumberMask }
+
+func psnAfter(a, b uint32) bool { return (b-a)&packet.NumberMask > packet.NumberMask/2 }
+
+// progress starts what can start, and completes what has ended.
+func (q *queuePair) progress() {
+	for q.queuedOn == nil {
+		r := q.advance(true)
+		if r == nil && !q.probe {
+			break
+		}
+		if l := q.linkFor(r); l != nil {
+			q.queuedOn = l
+			l.schedule(q)
+		} else if q.service.Reliable() {
+			q.retryUnreachable()
+		} else {
+			r.done = true // and lost
+			q.next, q.sent = q.next+1, 0
+		}
+	}
+	q.retire()
+}
+
+func (q *queuePair) linkFor(r *request) *Link {
+	if l := q.link.Load(); l != nil {
+		return l
+	}
+	if r.to != nil {
+		return fabric.linkTo(r.to.path.GID)
+	}
+	return fabric.linkTo(q.attr.Path.GID)
+}
+
+// advance carries out local requests, and returns the next one to transmit, if
+// it may go now. A caller that holds pins passes false for local, and is then
+// given local requests too.
+func (q *queuePair) advance(local bool) *request {
+	for ; q.next < q.sq.tail; q.next++ {
+		r := q.sq.at(q.next)
+		if q.mustWait(r) {
+			return nil
+		}
+		if r.status == driver.Success && (!r.local() || !local) {
+			return r
+		}
+		if r.status == driver.Success && !r.done {
+			r.done = true
+			if r.op == driver.OpBind && !q.bind(r) || r.op == driver.OpInvalidate && !q.invalidate(r.key, false) {
+				r.status = driver.BindError
+			}
+		}
+		if q.unconfirmed && (r.flags&driver.Signaled != 0 || r.status != driver.Success) {
+			q.unconfirmed, q.probe = false, true
+		}
+		if r.status != driver.Success {
+			return nil
+		}
+	}
+	return nil
+}
+
+func (q *queuePair) mustWait(r *request) bool {
+	switch {
+	case q.backingOff:
+		return true
+	case q.sent > 0:
+		return false
+	case q.attr.State != driver.StateRTS:
+		return true
+	case q.service == packet.DC:
+		// A target keeps no sequence numbers, so requests go one at a time.
+		return q.next > q.sq.head
+	default:
+		return q.fetching > 0 &&
+			(r.flags&driver.Fence != 0 || r.kind().Fetches() && q.fetching >= int(q.attr.MaxReadsIssued))
+	}
+}
+
+// retire completes requests in the order they were posted.
+func (q *queuePair) retire() {
+	if !q.retireSuccesses() {
+		q.overran()
+	}
+	if q.sq.len() == 0 {
+		return
+	}
+	switch status := q.sq.front().status; {
+	case status == driver.Success:
+	case q.service.Reliable():
+		q.fail(status)
+	default:
+		q.settle()
+		q.attr.State = driver.StateSQError
+		q.flushSends(status)
+	}
+}
+
+// retireSuccesses reports whether the completion queue had room.
+func (q *queuePair) retireSuccesses() bool {
+	ok := true
+	for q.sq.len() > 0 {
+		r := q.sq.front()
+		if !r.done || r.status != driver.Success || r.until != 0 && r.until > q.via.freed.Load() {
+			break
+		}
+		q.unreported++
+		if r.flags&driver.Signaled != 0 {
+			ok = q.report(&driver.Completion{ID: r.id, QPN: q.number, Op: operations[r.op].did, Bytes: r.length}) && ok
+		}
+		q.popRequest()
+	}
+	return ok
+}
+
+func (q *queuePair) report(c *driver.Completion) bool {
+	n := q.unreported
+	q.unreported = 0
+	return q.sendCQ.add(c, &q.sendSlots, n, false)
+}
+
+func (q *queuePair) popRequest() {
+	r := q.sq.front()
+	q.sges.head += uint64(r.sges)
+	if r.stashed {
+		q.stash.drop(int(r.length))
+	}
+	q.sq.pop()
+	q.unanswered, q.next = max(q.unanswered, q.sq.head), max(q.next, q.sq.head)
+}
+
+// flushSends ends every request; the oldest unfinished one gets status.
+func (q *queuePair) flushSends(status driver.Status) {
+	q.retireSuccesses()
+	for ; q.sq.len() > 0; status = driver.Flushed {
+		q.unreported++
+		q.report(&driver.Completion{ID: q.sq.front().id, QPN: q.number, Status: status})
+		q.popRequest()
+	}
+	q.rewind()
+}
+
+// rewind goes back to the oldest unanswered request. Answers under way are ignored.
+func (q *queuePair) rewind() {
+	q.attempt++
+	q.next, q.sent, q.fetching, q.fetched.owner = q.unanswered, 0, 0, nil
+	q.unconfirmed, q.probe, q.backingOff = false, false, false
+	if q.timer != nil {
+		q.timer.Stop()
+	}
+}
+
+func (q *queuePair) resetRequester() {
+	for q.sq.len() > 0 {
+		q.popRequest()
+	}
+	q.rewind()
+	if l := q.queuedOn; l != nil {
+		l.ready = slices.DeleteFunc(l.ready, func(other *queuePair) bool { return other == q })
+	}
+	q.via, q.queuedOn = nil, nil
+	q.unreported, q.retries, q.rnrRetries = 0, 0, 0
+	q.sendSlots.posted = q.sendSlots.freed.Load()
+}
+
+// answer takes a packet from the responder, and says where its payload goes.
+func (q *queuePair) answer(l *Link, h *packet.Header) *landing {
+	if l != q.via || h.Attempt != q.attempt || h.Service != q.service || q.attr.State == driver.StateError {
+		return nil
+	}
+	switch {
+	case h.Kind == packet.Data:
+		return q.fetchInto(l, h)
+	case h.Kind == packet.Ack:
+		q.acknowledge(h.PSN)
+	case h.Code == packet.Unreachable:
+		q.retryUnreachable()
+	default:
+		q.acknowledge(previousPSN(h.PSN))
+		q.refused(h.Code)
+	}
+	q.progress()
+	return nil
+}
+
+// acknowledge marks requests up to psn as done. Only its data ends a read.
+func (q *queuePair) acknowledge(psn uint32) {
+	for ; q.unanswered < q.next; q.unanswered++ {
+		r := q.sq.at(q.unanswered)
+		if psnAfter(r.psn, psn) || r.kind().Fetches() {
+			return
+		}
+		r.done = true
+		q.retries, q.rnrRetries = 0, 0
+	}
+}
+
+func (q *queuePair) fetchInto(l *Link, h *packet.Header) *landing {
+	q.acknowledge(previousPSN(h.PSN))
+	if q.unanswered == q.next || q.sq.at(q.unanswered).psn != h.PSN || !q.sq.at(q.unanswered).kind().Fetches() {
+		l.breach("data that no read asked for")
+		return nil
+	}
+	if r := q.sq.at(q.unanswered); q.fetched.owner == nil {
+		q.fetchSGEs = q.fetchSGEs[:0]
+		for i := range uint64(r.sges) {
+			q.fetchSGEs = append(q.fetchSGEs, *q.sges.at(r.firstSGE + i))
+		}
+		q.fetched = landing{owner: l, q: q, rest: q.fetchSGEs, left: r.length, need: driver.LocalWrite}
+	}
+	return &q.fetched
+}
+
+// fetchEnded is called when the last byte of a read or an atomic has landed.
+func (q *queuePair) fetchEnded() {
+	q.sq.at(q.unanswered).done = true
+	q.unanswered++
+	q.fetching--
+	q.retries, q.rnrRetries = 0, 0
+	q.retire()
+	q.progress()
+}
+
+func (q *queuePair) refused(code packet.Code) {
+	switch code {
+	case packet.InvalidRequest:
+		q.fail(driver.RemoteInvalidRequest)
+	case packet.AccessRefused:
+		q.fail(driver.RemoteAccessError)
+	case packet.OperationFailed:
+		q.fail(driver.RemoteOperationError)
+	default:
+		q.retries = 0
+		q.retry(&q.rnrRetries, q.attr.RNRRetries, q.attr.RNRRetries == retryForever,
+			rnrDelay(uint8(code-packet.NotReady)), driver.RNRRetriesExceeded)
+	}
+}
+
+// rnrDelay decodes the RNR timer: 10, 20, 30, 40, 60, 80, 120 µs and so on, with 0 the longest.
+func rnrDelay(code uint8) time.Duration {
+	if code == 1 {
+		return 10 * time.Microsecond
+	}
+	if code == 0 {
+		code = 32
+	}
+	return time.Duration(2+code%2) * 5 * time.Microsecond << (code / 2)
+}
+
+// retryUnreachable does what a card does when its packets go unanswered.
+// Timeout 0 never gives up.
+func (q *queuePair) retryUnreachable() {
+	const unit, patientCode = 4096 * time.Nanosecond, 14
+	code := q.attr.Timeout
+	if code == 0 {
+		code = patientCode
+	}
+	q.retry(&q.retries, q.attr.Retries, q.attr.Timeout == 0, unit<<code, driver.RetriesExceeded)
+}
+
+func (q *queuePair) retry(used *uint8, limit uint8, forever bool, delay time.Duration, giveUp driver.Status) {
+	// Sends on an attached link complete before they are answered, and so cannot be repeated.
+	if q.link.Load() != nil || !forever && *used >= limit {
+		q.fail(giveUp)
+		return
+	}
+	*used++
+	q.rewind()
+	q.backingOff = true
+	if q.timer == nil {
+		q.timer = time.AfterFunc(delay, q.resume)
+	} else {
+		q.timer.Reset(delay)
+	}
+}
+
+func (q *queuePair) resume() {
+	defer unlock(q.lock())
+	q.backingOff = false
+	q.progress()
+}
