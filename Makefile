@@ -1,0 +1,34 @@
+# make test needs only Go and a C compiler. make test-lab needs Debian 12 on x86-64.
+
+LINT_VERSION := 2.15.0
+MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path './.*' -not -path '*/testdata/*' | sort))
+
+# $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
+each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
+
+.PHONY: test lint cross test-lab clean
+
+# The second run has the tests that count allocations, which the race detector disturbs.
+test:
+	$(call each,go test -race -timeout 8m $(TESTFLAGS) ./...)
+	$(call each,go test -timeout 5m $(TESTFLAGS) ./...)
+
+lint:
+	$(call each,go vet -tags lab ./...)
+	lint=$$(scripts/golangci-lint-path $(LINT_VERSION)) || exit; \
+		$(call each,"$$lint" run --allow-parallel-runners --config "$(CURDIR)/.golangci.yml" ./...)
+
+cross: export CGO_ENABLED := 0
+cross:
+	$(call each,go build -o /dev/null ./...)
+	$(call each,go build -tags noverbs -o /dev/null ./...)
+	$(call each,GOARCH=arm64 go build -o /dev/null ./...)
+	$(call each,GOOS=darwin GOARCH=arm64 go build -o /dev/null ./...)
+	$(call each,GOOS=windows go build -o /dev/null ./...)
+	scripts/check-static
+
+test-lab:
+	scripts/test-lab
+
+clean:
+	rm -rf .build
