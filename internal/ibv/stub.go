@@ -1,3 +1,5 @@
+//go:build !linux || !(amd64 || arm64) || noverbs
+
 package ibv
 
 import (
@@ -18,3 +20,6 @@ func Devices() ([]driver.Info, error) { return nil, errLeftOut }
 
 // Open fails as Load does.
 func Open(string) (driver.Device, error) { return nil, errLeftOut }
+
+// NewCMID fails as Load does.
+func NewCMID() (CMID, error) { return nil, errLeftOut }

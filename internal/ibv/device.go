@@ -1,0 +1,263 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package ibv
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+// withDevices lends use the library's list of devices.
+func withDevices(use func([]*cDevice) error) error {
+	if err := Load(); err != nil {
+		return err
+	}
+	var n int32
+	list, err := create(verbs.getDeviceList, uintptr(unsafe.Pointer(&n)))
+	if errors.Is(err, syscall.ENOSYS) { // the kernel has no RDMA module loaded
+		return use(nil)
+	}
+	if err != nil {
+		return err
+	}
+	defer call(verbs.freeDeviceList, list)
+	return use(unsafe.Slice(at[*cDevice](list), n))
+}
+
+// Devices lists the kernel's devices.
+func Devices() (infos []driver.Info, err error) {
+	err = withDevices(func(list []*cDevice) error {
+		for _, d := range list {
+			infos = append(infos, driver.Info{
+				Name:     cString(d.name[:]),
+				GUID:     bits.ReverseBytes64(uint64(call(verbs.getDeviceGUID, addressOf(d)))),
+				IWARP:    d.transportType == transportIWARP,
+				NUMANode: numaNode(cString(d.ibdevPath[:])),
+			})
+		}
+		return nil
+	})
+	return infos, err
+}
+
+// numaNode reads a device's node from its directory in sysfs.
+func numaNode(dir string) int {
+	node, err := strconv.Atoi(readSysfs(dir, "device", "numa_node"))
+	if err != nil {
+		return -1
+	}
+	return max(node, -1)
+}
+
+// readSysfs gives "" for an attribute that cannot be read.
+func readSysfs(path ...string) string {
+	text, err := os.ReadFile(filepath.Clean(filepath.Join(path...)))
+	if err != nil {
+		return ""
+	}
+	return strings.TrimSpace(string(text))
+}
+
+type device struct {
+	c       *cContext
+	addr    uintptr
+	vectors atomic.Uint32
+
+	mu       sync.Mutex
+	subjects map[uintptr]driver.Event // by address: an event with just its subject set
+	frame    frame
+	event    array[cAsyncEvent]
+}
+
+// Open opens the named device.
+func Open(name string) (driver.Device, error) {
+	d := &device{subjects: make(map[uintptr]driver.Event)}
+	err := withDevices(func(list []*cDevice) (err error) {
+		for _, c := range list {
+			if cString(c.name[:]) == name {
+				d.addr, err = create(verbs.openDevice, addressOf(c))
+				return err
+			}
+		}
+		return syscall.ENODEV
+	})
+	switch {
+	case errors.Is(err, os.ErrPermission), errors.Is(err, os.ErrNotExist):
+		return nil, fmt.Errorf("this user needs to read and write /dev/infiniband/uverbs*, and a container must be given it: %w", err)
+	case err != nil:
+		return nil, err
+	}
+	d.c = at[cContext](d.addr)
+	if err := errors.Join(unix.SetNonblock(d.EventFD(), true), d.event.reserve(1)); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+func (d *device) iWARP() bool { return d.c.device.transportType == transportIWARP }
+
+func (d *device) query() (*cDeviceAttr, error) {
+	a := new(cDeviceAttr)
+	return a, do(verbs.queryDevice, d.addr, uintptr(unsafe.Pointer(a)))
+}
+
+func (d *device) Attr() (driver.DeviceAttr, error) {
+	a, err := d.query()
+	if err != nil {
+		return driver.DeviceAttr{}, err
+	}
+	return driver.DeviceAttr{
+		Firmware: cString(a.fwVer[:]), VendorID: a.vendorID, PartID: a.vendorPartID, Ports: int(a.physPortCnt),
+		MaxMRSize: a.maxMrSize, MaxQP: int(a.maxQp), MaxQPDepth: int(a.maxQpWr),
+		MaxSGE: int(a.maxSge), MaxReadSGE: int(a.maxSgeRd), MaxCQ: int(a.maxCq), MaxCQDepth: int(a.maxCqe),
+		MaxMR: int(a.maxMr), MaxPD: int(a.maxPd),
+		MaxSRQ: int(a.maxSrq), MaxSRQDepth: int(a.maxSrqWr), MaxSRQSGE: int(a.maxSrqSge),
+		MaxReadsServed: int(a.maxQpRdAtom), MaxReadsIssued: int(a.maxQpInitRdAtom),
+		Atomics: a.atomicCap != atomicNone,
+		Windows: a.deviceCapFlags&(capWindow2A|capWindow2B) != 0 && d.c.ops.allocMw != 0,
+		DC:      a.vendorID == vendorMellanox && d.hasDC(),
+	}, nil
+}
+
+func mtuBytes(code int32) int {
+	if code < mtu256 {
+		return 0
+	}
+	return 256 << (code - mtu256)
+}
+
+func mtuCode(bytes int) int32 { return int32(bits.Len(uint(bytes) / 256)) }
+
+func (d *device) Port(port uint8) (driver.PortAttr, error) {
+	// The symbol fills in as much as the oldest headers had, which is enough.
+	var a cPortAttr
+	if err := do(verbs.queryPort, d.addr, uintptr(port), uintptr(unsafe.Pointer(&a))); err != nil {
+		return driver.PortAttr{}, err
+	}
+	attr := driver.PortAttr{
+		State: driver.PortState(a.state), LinkLayer: driver.LinkLayer(a.linkLayer),
+		MaxMTU: mtuBytes(a.maxMtu), ActiveMTU: mtuBytes(a.activeMtu),
+		LID: a.lid, GIDTableLen: int(a.gidTblLen), MaxMessageSize: a.maxMsgSz,
+	}
+	if attr.LinkLayer == driver.LinkUnspecified && !d.iWARP() {
+		attr.LinkLayer = driver.LinkInfiniBand // as older providers mean it
+	}
+	return attr, nil
+}
+
+func (d *device) GID(port uint8, index int) (driver.GIDEntry, error) {
+	if verbs.queryGIDEx == 0 {
+		return d.oldGID(port, index)
+	}
+	var e cGIDEntry
+	err := do(verbs.queryGIDEx, d.addr, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(&e)), 0, unsafe.Sizeof(e))
+	return driver.GIDEntry{GID: e.gid, Type: driver.GIDType(e.gidType), IfIndex: int(e.ndevIfindex)}, err
+}
+
+// oldGID serves rdma-core before version 32, where only sysfs has an entry's type.
+func (d *device) oldGID(port uint8, index int) (driver.GIDEntry, error) {
+	var e cGIDEntry
+	if err := do(verbs.queryGID, d.addr, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(&e.gid))); err != nil {
+		return driver.GIDEntry{}, err
+	}
+	if e.gid == (driver.GID{}) {
+		return driver.GIDEntry{}, syscall.ENODATA
+	}
+	entry := driver.GIDEntry{GID: e.gid}
+	dir := filepath.Join(cString(d.c.device.ibdevPath[:]), "ports", strconv.Itoa(int(port)))
+	switch {
+	case readSysfs(dir, "gid_attrs", "types", strconv.Itoa(index)) == "RoCE v2":
+		entry.Type = driver.GIDRoCEv2
+	case readSysfs(dir, "link_layer") == "Ethernet" && !d.iWARP():
+		entry.Type = driver.GIDRoCEv1
+	}
+	return entry, nil
+}
+
+func (d *device) GIDsInUse(port uint8) ([]int, error) {
+	if verbs.queryGIDTable == 0 {
+		return nil, errors.ErrUnsupported
+	}
+	// The call reads every port, and fails unless all their entries fit.
+	const fewEntries, mostEntries = 32, 2048
+	for room := fewEntries; room <= mostEntries; room *= 8 {
+		table := make([]cGIDEntry, room)
+		n := cInt(call(verbs.queryGIDTable, d.addr, uintptr(unsafe.Pointer(&table[0])), uintptr(room), 0, unsafe.Sizeof(table[0])))
+		if n < 0 {
+			continue
+		}
+		var indexes []int
+		for _, e := range table[:n] {
+			if e.portNum == uint32(port) {
+				indexes = append(indexes, int(e.gidIndex))
+			}
+		}
+		return indexes, nil
+	}
+	return nil, syscall.EINVAL
+}
+
+func (d *device) EventFD() int { return int(d.c.asyncFd) }
+
+func (d *device) NextEvent() (driver.Event, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := outcome(d.frame.try(verbs.getAsyncEvent, d.addr, d.event.address(0))); err != nil {
+		return driver.Event{}, err
+	}
+	c := &d.event.items[0]
+	var e driver.Event
+	switch kind := driver.EventType(c.eventType); kind {
+	case driver.EventPortActive, driver.EventPortError, driver.EventLIDChange, driver.EventPKeyChange,
+		driver.EventSMChange, driver.EventClientReregister, driver.EventGIDChange:
+		e = driver.Event{Type: kind, Port: uint8(c.element)}
+	default:
+		e = d.subjects[c.element]
+		e.Type = kind
+	}
+	d.frame.call(verbs.ackAsyncEvent, d.event.address(0))
+	return e, nil
+}
+
+func (d *device) remember(addr uintptr, subject driver.Event) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.subjects[addr] = subject
+}
+
+func (d *device) subject(addr uintptr) driver.Event {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.subjects[addr]
+}
+
+// destroy forgets an object first, because its address may at once be reused.
+func (d *device) destroy(fn, addr uintptr) error {
+	d.mu.Lock()
+	subject := d.subjects[addr]
+	delete(d.subjects, addr)
+	d.mu.Unlock()
+	err := do(fn, addr)
+	if err != nil {
+		d.remember(addr, subject)
+	}
+	return err
+}
+
+func (d *device) Close() error {
+	d.event.free()
+	return do(verbs.closeDevice, d.addr)
+}

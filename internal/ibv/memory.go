@@ -1,0 +1,90 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package ibv
+
+import (
+	"syscall"
+	"unsafe"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+type pd struct {
+	dev  *device
+	addr uintptr
+}
+
+func (d *device) NewPD() (driver.PD, error) {
+	addr, err := create(verbs.allocPD, d.addr)
+	if err != nil {
+		return nil, err
+	}
+	return &pd{dev: d, addr: addr}, nil
+}
+
+func (p *pd) Close() error { return do(verbs.deallocPD, p.addr) }
+
+// region is one pointer, so that it fits in an interface without an allocation.
+type region struct {
+	c *cMR
+}
+
+func (p *pd) Register(buf []byte, access driver.Access) (driver.MR, error) {
+	addr, errno := tryPooled(verbs.regMR, p.addr, uintptr(unsafe.Pointer(unsafe.SliceData(buf))), uintptr(len(buf)), uintptr(access))
+	if addr == 0 {
+		return nil, errno
+	}
+	return region{at[cMR](addr)}, nil
+}
+
+func (r region) LocalKey() uint32  { return r.c.lkey }
+func (r region) RemoteKey() uint32 { return r.c.rkey }
+func (r region) Close() error      { return outcome(tryPooled(verbs.deregMR, addressOf(r.c))) }
+
+type window struct {
+	dev *device
+	c   *cMW
+}
+
+func (p *pd) NewWindow() (driver.Window, error) {
+	if p.dev.c.ops.allocMw == 0 {
+		return nil, syscall.EOPNOTSUPP
+	}
+	addr, err := create(p.dev.c.ops.allocMw, p.addr, windowType2)
+	if err != nil {
+		return nil, err
+	}
+	return &window{dev: p.dev, c: at[cMW](addr)}, nil
+}
+
+func (w *window) RemoteKey() uint32 { return w.c.rkey }
+func (w *window) Close() error      { return do(w.dev.c.ops.deallocMw, addressOf(w.c)) }
+
+type addressHandle struct {
+	addr uintptr
+}
+
+func (p *pd) NewAH(path driver.Path) (driver.AH, error) {
+	attr := pathToC(path)
+	addr, err := create(verbs.createAH, p.addr, uintptr(unsafe.Pointer(&attr)))
+	if err != nil {
+		return nil, err
+	}
+	return &addressHandle{addr}, nil
+}
+
+func (h *addressHandle) Close() error { return do(verbs.destroyAH, h.addr) }
+
+func pathToC(p driver.Path) cAHAttr {
+	return cAHAttr{
+		dgid: p.GID, flowLabel: p.FlowLabel, sgidIndex: p.GIDIndex, hopLimit: p.HopLimit, trafficClass: p.TrafficClass,
+		dlid: p.LID, sl: p.ServiceLevel, isGlobal: cBool(p.Global), portNum: p.Port,
+	}
+}
+
+func pathFromC(a *cAHAttr) driver.Path {
+	return driver.Path{
+		GID: a.dgid, FlowLabel: a.flowLabel, GIDIndex: a.sgidIndex, HopLimit: a.hopLimit, TrafficClass: a.trafficClass,
+		LID: a.dlid, ServiceLevel: a.sl, Global: a.isGlobal != 0, Port: a.portNum,
+	}
+}

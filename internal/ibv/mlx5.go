@@ -1,0 +1,193 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package ibv
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+// This file is the DC transport. It is tested against the headers and a
+// stand-in for libmlx5, and has not been run on a card.
+
+const (
+	vendorMellanox = 0x02c9
+
+	initAttrPD      = 1 << 0
+	initAttrSendOps = 1 << 6
+	dvAttrDC        = 1 << 1
+	dcTypeTarget    = 1
+	dcTypeInitiator = 2
+
+	sendOpsPlain  = 1<<driver.OpWrite | 1<<driver.OpWriteImm | 1<<driver.OpSend | 1<<driver.OpSendImm | 1<<driver.OpRead
+	sendOpsAtomic = 1<<driver.OpCompareAndSwap | 1<<driver.OpFetchAdd
+)
+
+type cDVInitAttr struct {
+	compMask uint64
+	_        uint64
+	dcType   int32  `c:"dc_init_attr.dc_type"`
+	dcKey    uint64 `c:"dc_init_attr.dct_access_key"`
+	_        uint64
+}
+
+type cQPEx struct {
+	_                   cQP
+	_                   uint64
+	wrID                uint64
+	wrFlags             uint32
+	wrAtomicCmpSwp      uintptr
+	wrAtomicFetchAdd    uintptr
+	_                   [2]uintptr
+	wrRdmaRead          uintptr
+	wrRdmaWrite         uintptr
+	wrRdmaWriteImm      uintptr
+	wrSend              uintptr
+	wrSendImm           uintptr
+	_                   [5]uintptr
+	wrSetInlineDataList uintptr
+	_                   uintptr
+	wrSetSgeList        uintptr
+	wrStart             uintptr
+	wrComplete          uintptr
+}
+
+type cDVQPEx struct {
+	_           uint64
+	wrSetDcAddr uintptr
+}
+
+type cDataBuf struct {
+	addr   uint64
+	length uint64
+}
+
+var mlx5 struct {
+	isSupported, createQP, qpExFromQPEx uintptr
+}
+
+var libmlx5 = library{
+	soname: "libmlx5.so.1", variable: "VERBENA_LIBMLX5", packages: "rdma-core (on Debian and Ubuntu: ibverbs-providers)",
+	required: []symbol{
+		{"mlx5dv_is_supported", &mlx5.isSupported},
+		{"mlx5dv_create_qp", &mlx5.createQP},
+		{"mlx5dv_qp_ex_from_ibv_qp_ex", &mlx5.qpExFromQPEx},
+	},
+}
+
+var loadMLX5 = sync.OnceValue(libmlx5.load)
+
+func (d *device) hasDC() bool {
+	return verbs.qpToQPEx != 0 && loadMLX5() == nil && uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0
+}
+
+func (p *pd) createDC(attr *cQPInitAttr, cfg driver.QPConfig) (uintptr, error) {
+	limits, err := p.dev.Attr()
+	if err != nil {
+		return 0, err
+	}
+	if !limits.DC {
+		return 0, syscall.EOPNOTSUPP
+	}
+	attr.qpType, attr.compMask, attr.pd = qpTypeDriver, initAttrPD, p.addr
+	dv := cDVInitAttr{compMask: dvAttrDC, dcType: dcTypeTarget, dcKey: cfg.DCKey}
+	if cfg.Type == driver.DCInitiator {
+		dv.dcType, dv.dcKey = dcTypeInitiator, 0
+		attr.compMask, attr.sendOpsFlags = initAttrPD|initAttrSendOps, sendOpsPlain
+		if limits.Atomics {
+			attr.sendOpsFlags |= sendOpsAtomic
+		}
+	}
+	return create(mlx5.createQP, p.dev.addr, uintptr(unsafe.Pointer(attr)), uintptr(unsafe.Pointer(&dv)))
+}
+
+// dcInitiator posts through the ibv_wr_* calls, the only ones that take a DC address.
+type dcInitiator struct {
+	ex     *cQPEx
+	dv     *cDVQPEx
+	inline array[cDataBuf]
+}
+
+func (i *dcInitiator) open(qp uintptr) error {
+	ex := call(verbs.qpToQPEx, qp)
+	if ex == 0 {
+		return fmt.Errorf("the provider gave a DC initiator no extended interface: %w", errors.ErrUnsupported)
+	}
+	i.ex, i.dv = at[cQPEx](ex), at[cDVQPEx](call(mlx5.qpExFromQPEx, ex))
+	return nil
+}
+
+// postDC posts all of a list at once if it can. A failure takes back the whole
+// list, so it then goes one by one to learn how many fit.
+func (q *qp) postDC(reqs []driver.SendRequest) (int, error) {
+	if err := q.dci.inline.reserve(len(q.sends.sges.items)); err != nil {
+		return 0, err
+	}
+	if len(reqs) > 1 && q.postBatch(reqs) == nil {
+		return len(reqs), nil
+	}
+	for i := range reqs {
+		if err := q.postBatch(reqs[i : i+1]); err != nil {
+			return i, err
+		}
+	}
+	return len(reqs), nil
+}
+
+func (q *qp) postBatch(reqs []driver.SendRequest) error {
+	for i := range reqs {
+		if reqs[i].Op > driver.OpFetchAdd || reqs[i].To == nil {
+			return syscall.EINVAL
+		}
+	}
+	f, ex := &q.sends.frame, q.dci.ex
+	f.call(ex.wrStart, addressOf(ex))
+	for i := range reqs {
+		r := &reqs[i]
+		ex.wrID, ex.wrFlags = r.ID, uint32(r.Flags&^driver.Inline)
+		q.buildOp(r)
+		q.setData(r)
+		f.call(q.dci.dv.wrSetDcAddr, addressOf(q.dci.dv), handleOf(r.To), uintptr(r.To.QPN), uintptr(r.To.DCKey))
+	}
+	return status(f.call(ex.wrComplete, addressOf(ex)))
+}
+
+func (q *qp) buildOp(r *driver.SendRequest) {
+	f, ex := &q.sends.frame, q.dci.ex
+	self, key, addr, imm := addressOf(ex), uintptr(r.RemoteKey), uintptr(r.RemoteAddr), uintptr(bits.ReverseBytes32(r.Imm))
+	switch r.Op {
+	case driver.OpWrite:
+		f.call(ex.wrRdmaWrite, self, key, addr)
+	case driver.OpWriteImm:
+		f.call(ex.wrRdmaWriteImm, self, key, addr, imm)
+	case driver.OpSendImm:
+		f.call(ex.wrSendImm, self, imm)
+	case driver.OpRead:
+		f.call(ex.wrRdmaRead, self, key, addr)
+	case driver.OpCompareAndSwap:
+		f.call(ex.wrAtomicCmpSwp, self, key, addr, uintptr(r.CompareAdd), uintptr(r.Swap))
+	case driver.OpFetchAdd:
+		f.call(ex.wrAtomicFetchAdd, self, key, addr, uintptr(r.CompareAdd))
+	default:
+		f.call(ex.wrSend, self)
+	}
+}
+
+func (q *qp) setData(r *driver.SendRequest) {
+	f, ex := &q.sends.frame, q.dci.ex
+	if r.Flags&driver.Inline == 0 {
+		copy(q.sends.sges.items, r.SGEs)
+		f.call(ex.wrSetSgeList, addressOf(ex), uintptr(len(r.SGEs)), q.sends.sges.address(0))
+		return
+	}
+	for i, sge := range r.SGEs {
+		q.dci.inline.items[i] = cDataBuf{addr: sge.Addr, length: uint64(sge.Len)}
+	}
+	f.call(ex.wrSetInlineDataList, addressOf(ex), uintptr(len(r.SGEs)), q.dci.inline.address(0))
+}

@@ -1,0 +1,170 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package ibv
+
+import (
+	"math/bits"
+	"syscall"
+	"unsafe"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+// chain is the space in which a list of work requests is built.
+type chain[WR any] struct {
+	frame frame
+	wrs   array[WR]
+	sges  array[driver.SGE]
+	bad   array[uintptr] // where the provider names the request that it refused
+}
+
+func (c *chain[WR]) reserve(requests, sges int) error {
+	if requests <= len(c.wrs.items) && sges <= len(c.sges.items) {
+		return nil
+	}
+	if err := c.bad.reserve(1); err != nil {
+		return err
+	}
+	if err := c.wrs.reserve(requests); err != nil {
+		return err
+	}
+	return c.sges.reserve(max(sges, 1))
+}
+
+// post hands the first n requests to a provider, and returns how many it took.
+func (c *chain[WR]) post(fn, queue uintptr, n int) (int, error) {
+	bad := &c.bad.items[0]
+	*bad = 0
+	r := c.frame.call(fn, queue, c.wrs.address(0), addressOf(bad))
+	switch {
+	case *bad == 0: // all are queued, even if the doorbell then failed
+		return n, status(r)
+	case cInt(r) == 0: // siw forgets the error if part of a list fitted
+		return c.wrs.indexOf(*bad), syscall.ENOMEM
+	}
+	return c.wrs.indexOf(*bad), status(r)
+}
+
+func (c *chain[WR]) free() {
+	c.wrs.free()
+	c.sges.free()
+	c.bad.free()
+}
+
+// copySGEs is quicker than copy for the usual one or two.
+func copySGEs(to, from []driver.SGE) {
+	for i, sge := range from {
+		to[i] = sge
+	}
+}
+
+func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
+	if len(reqs) == 0 {
+		return 0, nil
+	}
+	total := 0
+	for i := range reqs {
+		total += len(reqs[i].SGEs)
+	}
+	c := &q.sends
+	if err := c.reserve(len(reqs), total); err != nil {
+		return 0, err
+	}
+	if q.kind == driver.DCInitiator {
+		return q.postDC(reqs)
+	}
+	wrs, sges := c.wrs.items[:len(reqs)], c.sges.items
+	nextWR, nextSGE := c.wrs.address(1), c.sges.address(0)
+	binds := false
+	for i := range reqs {
+		r, wr := &reqs[i], &wrs[i]
+		copySGEs(sges, r.SGEs)
+		wr.wrID, wr.next, wr.sgList, wr.numSge = r.ID, nextWR, nextSGE, int32(len(r.SGEs))
+		wr.opcode, wr.sendFlags, wr.immData = int32(r.Op), uint32(r.Flags), 0
+		*(*cRDMAWR)(unsafe.Pointer(&wr.wr)) = cRDMAWR{r.RemoteAddr, r.RemoteKey}
+		if plain := r.Op == driver.OpWrite || r.Op == driver.OpSend || r.Op == driver.OpRead; !plain || r.To != nil {
+			fillRare(wr, r)
+			binds = binds || r.Op == driver.OpBind
+		}
+		sges = sges[len(r.SGEs):]
+		nextWR += unsafe.Sizeof(*wr)
+		nextSGE += uintptr(len(r.SGEs)) * unsafe.Sizeof(driver.SGE{})
+	}
+	wrs[len(wrs)-1].next = 0
+	n, err := c.post(q.dev.c.ops.postSend, q.addr, len(reqs))
+	if binds {
+		noteBinds(wrs[:n])
+	}
+	return n, err
+}
+
+// fillRare sets what a plain send, write or read on a connection does not have.
+func fillRare(wr *cSendWR, r *driver.SendRequest) {
+	switch r.Op {
+	case driver.OpSendImm, driver.OpWriteImm:
+		wr.immData = bits.ReverseBytes32(r.Imm)
+	case driver.OpInvalidate, driver.OpSendInvalidate:
+		wr.immData = r.RemoteKey
+	case driver.OpCompareAndSwap, driver.OpFetchAdd:
+		wr.wr = cAtomicWR{remoteAddr: r.RemoteAddr, compareAdd: r.CompareAdd, swap: r.Swap, rkey: r.RemoteKey}
+	case driver.OpBind:
+		wr.bindMw = cBindWR{rkey: r.RemoteKey, addr: r.Bind.Addr, length: r.Bind.Len, access: uint32(r.Bind.Access)}
+		if w, ok := r.Bind.Window.(*window); ok {
+			wr.bindMw.mw = addressOf(w.c)
+		}
+		if m, ok := r.Bind.MR.(region); ok {
+			wr.bindMw.mr = addressOf(m.c)
+		}
+	case driver.OpWrite, driver.OpSend, driver.OpRead:
+	}
+	if r.To != nil {
+		*(*cUDWR)(unsafe.Pointer(&wr.wr)) = cUDWR{handleOf(r.To), r.To.QPN, r.To.QKey}
+	}
+}
+
+func handleOf(to *driver.Destination) uintptr {
+	if h, ok := to.AH.(*addressHandle); ok {
+		return h.addr
+	}
+	return 0
+}
+
+// noteBinds stores each window's new key. The library does not, yet it names
+// the window by that key in the next bind.
+func noteBinds(posted []cSendWR) {
+	for i := range posted {
+		if wr := &posted[i]; driver.Opcode(wr.opcode) == driver.OpBind {
+			at[cMW](wr.bindMw.mw).rkey = wr.bindMw.rkey
+		}
+	}
+}
+
+// receives is the receive side of a QP or an SRQ.
+type receives struct {
+	chain[cRecvWR]
+}
+
+func (c *receives) postAll(d *device, fn, queue uintptr, reqs []driver.RecvRequest) (int, error) {
+	if len(reqs) == 0 {
+		return 0, nil
+	}
+	total := 0
+	for i := range reqs {
+		total += max(len(reqs[i].SGEs), 1)
+	}
+	if err := c.reserve(len(reqs), total); err != nil {
+		return 0, err
+	}
+	used := 0
+	for i := range reqs {
+		n := len(reqs[i].SGEs)
+		copySGEs(c.sges.items[used:], reqs[i].SGEs)
+		if n == 0 && d.iWARP() { // siw refuses an empty list
+			c.sges.items[used], n = driver.SGE{}, 1
+		}
+		c.wrs.items[i] = cRecvWR{wrID: reqs[i].ID, next: c.wrs.address(i + 1), sgList: c.sges.address(used), numSge: int32(n)}
+		used += n
+	}
+	c.wrs.items[len(reqs)-1].next = 0
+	return c.post(fn, queue, len(reqs))
+}

@@ -1,0 +1,144 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package ibv
+
+import (
+	"errors"
+	"syscall"
+	"unsafe"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+type qp struct {
+	dev      *device
+	addr     uintptr
+	kind     driver.QPType
+	capacity driver.Capacity
+	dci      dcInitiator
+	sends    chain[cSendWR]
+	recvs    receives
+}
+
+func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
+	want := cfg.Capacity
+	attr := &cQPInitAttr{capacity: cQPCap{
+		maxSendWr: uint32(want.SendDepth), maxRecvWr: uint32(want.RecvDepth),
+		maxSendSge: uint32(want.SendSGE), maxRecvSge: uint32(want.RecvSGE), maxInlineData: uint32(want.Inline),
+	}}
+	sendCQ, hasSend := cfg.SendCQ.(*cq)
+	recvCQ, hasRecv := cfg.RecvCQ.(*cq)
+	if !hasSend || !hasRecv {
+		return nil, syscall.EINVAL
+	}
+	attr.sendCq, attr.recvCq = sendCQ.addr, recvCQ.addr
+	if shared, ok := cfg.SRQ.(*srq); ok {
+		attr.srq = shared.addr
+	}
+	q := &qp{dev: p.dev, kind: cfg.Type}
+	var err error
+	if cfg.Type == driver.DCInitiator || cfg.Type == driver.DCTarget {
+		q.addr, err = p.createDC(attr, cfg)
+	} else {
+		attr.qpType = [...]int32{driver.RC: qpTypeRC, driver.UC: qpTypeUC, driver.UD: qpTypeUD}[cfg.Type]
+		q.addr, err = create(verbs.createQP, p.addr, uintptr(unsafe.Pointer(attr)))
+	}
+	if err != nil {
+		return nil, err
+	}
+	got := attr.capacity
+	q.capacity = driver.Capacity{
+		SendDepth: int(got.maxSendWr), RecvDepth: int(got.maxRecvWr),
+		SendSGE: int(got.maxSendSge), RecvSGE: int(got.maxRecvSge), Inline: int(got.maxInlineData),
+	}
+	if cfg.Type == driver.DCInitiator {
+		if err := q.dci.open(q.addr); err != nil {
+			return nil, errors.Join(err, q.Close())
+		}
+	}
+	p.dev.remember(q.addr, driver.Event{QP: q})
+	return q, nil
+}
+
+func (q *qp) Number() uint32            { return at[cQP](q.addr).qpNum }
+func (q *qp) Capacity() driver.Capacity { return q.capacity }
+
+func (q *qp) Modify(a *driver.QPAttr, mask driver.AttrMask) error {
+	return q.modify(&cQPAttr{
+		qpState: int32(a.State), pathMtu: mtuCode(a.MTU), qkey: a.QKey, rqPsn: a.RecvPSN, sqPsn: a.SendPSN,
+		destQpNum: a.DestQPN, qpAccessFlags: uint32(a.Access), ahAttr: pathToC(a.Path), pkeyIndex: a.PKeyIndex,
+		maxRdAtomic: a.MaxReadsIssued, maxDestRdAtomic: a.MaxReadsServed, minRnrTimer: a.MinRNRTimer,
+		portNum: a.Port, timeout: a.Timeout, retryCnt: a.Retries, rnrRetry: a.RNRRetries,
+	}, mask)
+}
+
+func (q *qp) modify(attr *cQPAttr, mask driver.AttrMask) error {
+	return do(verbs.modifyQP, q.addr, uintptr(unsafe.Pointer(attr)), uintptr(mask))
+}
+
+const (
+	// mlx5 refuses to be asked for anything else about a DC target.
+	targetAttrs = driver.AttrState | driver.AttrAccess | driver.AttrPort | driver.AttrMinRNRTimer |
+		driver.AttrPath | driver.AttrMTU | driver.AttrPKeyIndex
+	allAttrs = targetAttrs | driver.AttrQKey | driver.AttrTimeout | driver.AttrRetries | driver.AttrRNRRetries |
+		driver.AttrRecvPSN | driver.AttrSendPSN | driver.AttrMaxReadsIssued | driver.AttrMaxReadsServed | driver.AttrDestQPN
+)
+
+func (q *qp) Query() (driver.QPAttr, error) {
+	mask := allAttrs
+	if q.kind == driver.DCTarget {
+		mask = targetAttrs
+	}
+	var a cQPAttr
+	var created cQPInitAttr
+	if err := do(verbs.queryQP, q.addr, uintptr(unsafe.Pointer(&a)), uintptr(mask), uintptr(unsafe.Pointer(&created))); err != nil {
+		return driver.QPAttr{}, err
+	}
+	return driver.QPAttr{
+		State: driver.QPState(a.qpState), MTU: mtuBytes(a.pathMtu), QKey: a.qkey, RecvPSN: a.rqPsn, SendPSN: a.sqPsn,
+		DestQPN: a.destQpNum, Access: driver.Access(a.qpAccessFlags), Path: pathFromC(&a.ahAttr), PKeyIndex: a.pkeyIndex,
+		MaxReadsIssued: a.maxRdAtomic, MaxReadsServed: a.maxDestRdAtomic, MinRNRTimer: a.minRnrTimer,
+		Port: a.portNum, Timeout: a.timeout, Retries: a.retryCnt, RNRRetries: a.rnrRetry,
+	}, nil
+}
+
+func (q *qp) PostRecv(reqs []driver.RecvRequest) (int, error) {
+	return q.recvs.postAll(q.dev, q.dev.c.ops.postRecv, q.addr, reqs)
+}
+
+func (q *qp) Close() error {
+	q.sends.free()
+	q.recvs.free()
+	q.dci.inline.free()
+	return q.dev.destroy(verbs.destroyQP, q.addr)
+}
+
+type srq struct {
+	dev   *device
+	addr  uintptr
+	recvs receives
+}
+
+func (p *pd) NewSRQ(depth, maxSGE int) (driver.SRQ, error) {
+	attr := cSRQInitAttr{attr: cSRQAttr{maxWr: uint32(depth), maxSge: uint32(maxSGE)}}
+	addr, err := create(verbs.createSRQ, p.addr, uintptr(unsafe.Pointer(&attr)))
+	if err != nil {
+		return nil, err
+	}
+	s := &srq{dev: p.dev, addr: addr}
+	p.dev.remember(addr, driver.Event{SRQ: s})
+	return s, nil
+}
+
+func (s *srq) PostRecv(reqs []driver.RecvRequest) (int, error) {
+	return s.recvs.postAll(s.dev, s.dev.c.ops.postSrqRecv, s.addr, reqs)
+}
+
+func (s *srq) SetLimit(n int) error {
+	return do(verbs.modifySRQ, s.addr, uintptr(unsafe.Pointer(&cSRQAttr{srqLimit: uint32(n)})), srqAttrLimit)
+}
+
+func (s *srq) Close() error {
+	s.recvs.free()
+	return s.dev.destroy(verbs.destroySRQ, s.addr)
+}
