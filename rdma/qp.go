@@ -69,6 +69,7 @@ type QP struct {
 	state  QPState // as last set; the device may since have failed it
 	local  localPort
 	psn    uint32
+	access Access // as given to Init
 
 	send sendQueue
 	recv recvQueue
@@ -76,11 +77,10 @@ type QP struct {
 
 // localPort is where a queue pair is reached.
 type localPort struct {
-	number     int
-	gid        GIDEntry
-	lid        uint16
-	mtu        int
-	infiniBand bool
+	number int
+	gid    GIDEntry
+	lid    uint16
+	mtu    int
 }
 
 // NewQP makes a queue pair, in [StateReset]. Its port must be active.
@@ -193,10 +193,7 @@ func (qp *QP) locate(port int) (localPort, error) {
 	if err != nil {
 		return localPort{}, err
 	}
-	local := localPort{
-		number: port, lid: attr.LID, mtu: cmp.Or(qp.cfg.MTU, attr.ActiveMTU),
-		infiniBand: attr.LinkLayer == LinkInfiniBand && !d.info.Software,
-	}
+	local := localPort{number: port, lid: attr.LID, mtu: cmp.Or(qp.cfg.MTU, attr.ActiveMTU)}
 	if err := checkMTU(local.mtu, attr.ActiveMTU); err != nil {
 		return localPort{}, err
 	}

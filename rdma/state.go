@@ -211,7 +211,7 @@ func (qp *QP) toInit(a InitAttr) error {
 	if err := qp.modify(&attr, mask); err != nil {
 		return explain(err, "Port %d, PKeyIndex %d, Access %v, QKey %#x", attr.Port, a.PKeyIndex, Access(attr.Access), attr.QKey)
 	}
-	qp.local = local
+	qp.local, qp.access = local, a.Access
 	return nil
 }
 

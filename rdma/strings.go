@@ -183,3 +183,9 @@ func (ah *AH) String() string {
 	}
 	return fmt.Sprintf("address handle on %v", ah.pd.dev)
 }
+
+func (l *CMListener) String() string { return fmt.Sprintf("rdma_cm listener on %v", l.Addr()) }
+
+func (c *CMConn) String() string {
+	return fmt.Sprintf("rdma_cm connection from %v to %v", c.LocalAddr(), c.RemoteAddr())
+}
