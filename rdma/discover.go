@@ -10,6 +10,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/ibv"
+	"github.com/verbena-rdma/verbena/internal/soft"
 )
 
 // DeviceInfo describes a device that need not be open.
@@ -24,7 +25,7 @@ type DeviceInfo struct {
 func describe(info driver.Info) DeviceInfo {
 	return DeviceInfo{
 		Name: info.Name, GUID: info.GUID, IWARP: info.IWARP, NUMANode: info.NUMANode,
-		Software: info.Name == "soft0",
+		Software: info.Name == soft.Name,
 	}
 }
 
@@ -54,7 +55,7 @@ func Devices() ([]DeviceInfo, error) {
 			list = append(list, describe(info))
 		}
 	}
-	return append(list, describe(driver.Info{Name: "soft0", NUMANode: -1})), nil
+	return append(list, describe(soft.Info())), nil
 }
 
 // Filter chooses devices. Its zero value matches them all.
@@ -113,8 +114,8 @@ func (f Filter) mismatch(info DeviceInfo, open func(DeviceInfo) (*Device, error)
 // Open opens the named device. With no name it takes the best one that has an
 // active port: a card before the kernel's emulations, and soft0 if there is no other.
 func Open(name string) (*Device, error) {
-	if name == "soft0" && runtime.GOOS == "linux" {
-		return open(describe(driver.Info{Name: "soft0", NUMANode: -1}))
+	if name == soft.Name && runtime.GOOS == "linux" {
+		return open(describe(soft.Info()))
 	}
 	all, err := Devices()
 	if err != nil {
@@ -141,7 +142,7 @@ func open(info DeviceInfo) (*Device, error) {
 	var drv driver.Device
 	var err error
 	if info.Software {
-		err = errors.ErrUnsupported
+		drv, err = soft.Open()
 	} else {
 		drv, err = ibv.Open(info.Name)
 	}

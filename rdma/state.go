@@ -107,6 +107,9 @@ func (qp *QP) Fail() error {
 // again. Posted requests are dropped without completions, and its windows revoked.
 func (qp *QP) Reset() error {
 	return qp.control("move QP to RESET", func() error {
+		if qp.pd.dev.info.IWARP {
+			return unsupported("an iWARP queue pair serves one connection; make a new one")
+		}
 		was := qp.state
 		qp.setState(StateReset) // a provider clears its queues without their locks
 		if err := qp.modify(&driver.QPAttr{State: driver.StateReset}, 0); err != nil {
