@@ -14,10 +14,10 @@ import (
 // reaches scanDebt. So they wait for a bounded amount of work, and an empty
 // Poll of shared memory rarely makes a system call.
 const (
-	scanDebt      = 256
-	systemCallFee = 32
-	bytesPerFee   = 256
-	progressFee   = 2
+	scanDebt      = 1024
+	systemCallFee = 64
+	bytesPerFee   = 128
+	progressFee   = 8
 )
 
 const (

@@ -2,6 +2,7 @@ package soft
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"math/rand/v2"
 	"net"
@@ -166,6 +167,24 @@ func over(conns func() (a, b net.Conn), exclusive bool) linker {
 	}
 }
 
+func overShared() (a, b *Link) {
+	offer := must(OfferShared())
+	defer offer.Close()
+	return must(JoinShared(context.Background(), offer.Ticket())), must(offer.Accept(context.Background()))
+}
+
+// overRing is shared memory between processes that cannot read each other's.
+func overRing() (a, b *Link) {
+	a, b = overShared()
+	sharedOf(a).pid, sharedOf(b).pid = 0, 0
+	return a, b
+}
+
+func sharedOf(l *Link) *shared {
+	s, _ := l.carrier.(*shared)
+	return s
+}
+
 var (
 	onFabric   = linker(func() (*Link, *Link) { return nil, nil })
 	overSocket = over(tcpPair, true)
@@ -173,6 +192,8 @@ var (
 		"socket": overSocket,
 		"conn":   over(tcpPair, false),
 		"pipe":   over(net.Pipe, true),
+		"shared": overShared,
+		"ring":   overRing,
 	}
 )
 

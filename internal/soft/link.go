@@ -47,6 +47,8 @@ type eagerCarrier interface {
 	fill() int
 	// borrow places the payload that h lends.
 	borrow(h *packet.Header)
+	// unwatch spares the peer the doorbell.
+	unwatch()
 }
 
 // Link is a path to one peer. Queue pairs use it by connecting to its GID, and
@@ -180,7 +182,9 @@ func (l *Link) watchIfCold() {
 
 func (l *Link) setHot(hot bool) {
 	l.mu.Lock()
-	l.hot = hot
+	if l.hot = hot; hot && l.eager != nil {
+		l.eager.unwatch()
+	}
 	l.watchIfCold()
 	l.mu.Unlock()
 }

@@ -155,8 +155,15 @@ func (l *Link) destination() (span, bool) {
 		return span{}, false
 	}
 	dst, ok := to.pin(l.rx.left)
+	if !ok {
+		to.fault()
+	}
+	return dst, ok
+}
+
+// fault ends a message whose keys do not open its memory.
+func (to *landing) fault() {
 	switch {
-	case ok:
 	case to.in == nil:
 		to.q.fail(driver.LocalProtectionError)
 	case to.need == driver.RemoteWrite:
@@ -164,7 +171,6 @@ func (l *Link) destination() (span, bool) {
 	default:
 		to.in.failReceive(driver.LocalProtectionError, packet.OperationFailed)
 	}
-	return dst, ok
 }
 
 // landed accounts for n bytes of the payload, which were placed or dropped.

@@ -144,3 +144,23 @@ func sameUser(c *net.UnixConn) (pid int, err error) {
 	})
 	return pid, err
 }
+
+// readProcess reads a process's proof and then n bytes at addr, in one call, so
+// that both come from the same address space.
+func readProcess(pid int, proof *[8]byte, proofAddr uint64, dst []span, addr uint64, n uint32) error {
+	local := [1 + maxSGE]unix.Iovec{iovec(proof[:])}
+	for i, s := range dst {
+		local[1+i] = iovec(s.bytes)
+	}
+	remote := [...]unix.RemoteIovec{{Base: uintptr(proofAddr), Len: len(proof)}, {Base: uintptr(addr), Len: int(n)}}
+	// This one may wait for a page fault, so the scheduler is told.
+	got, _, errno := unix.Syscall6(unix.SYS_PROCESS_VM_READV, uintptr(pid),
+		uintptr(unsafe.Pointer(&local)), uintptr(1+len(dst)), uintptr(unsafe.Pointer(&remote)), uintptr(len(remote)), 0)
+	if errno == 0 && int(got) != len(proof)+int(n) {
+		errno = unix.EFAULT
+	}
+	if errno != 0 {
+		return os.NewSyscallError("process_vm_readv", errno)
+	}
+	return nil
+}

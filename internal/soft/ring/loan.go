@@ -1,0 +1,88 @@
+package ring
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+)
+
+// Loans is how many loans an end may have open.
+const Loans = 8
+
+// Loan is a word that settles whether the peer copied some private memory
+// before its owner took it back. Its methods are safe for concurrent use.
+type Loan struct {
+	word   *atomic.Uint64
+	serial uint64
+}
+
+// The word is the serial number above one of these.
+const (
+	recalled = iota
+	open
+	copying
+	copied
+)
+
+// recallPatience bounds the wait for a copy in progress, whose process may have stopped.
+const recallPatience = 20 * time.Millisecond
+
+func (l Loan) in(state uint64) uint64 { return l.serial<<2 | state }
+
+// Lend opens a loan. The one Loans before it must have ended.
+func (e *End) Lend(serial uint64) Loan {
+	l := Loan{&e.own.loans[serial%Loans], serial}
+	l.word.Store(l.in(open))
+	return l
+}
+
+// Outcome reports whether the loan has ended, and if so whether the peer has the bytes.
+func (l Loan) Outcome() (ended, taken bool) {
+	word := l.word.Load()
+	return word != l.in(open) && word != l.in(copying), word == l.in(copied)
+}
+
+// Recall ends the loan. Unless the peer has finished its copy, it will discard it.
+func (l Loan) Recall() {
+	var start time.Time
+	for !l.word.CompareAndSwap(l.in(open), l.in(recalled)) {
+		if ended, _ := l.Outcome(); ended {
+			return
+		}
+		if start.IsZero() {
+			start = time.Now()
+		} else if time.Since(start) > recallPatience {
+			l.word.CompareAndSwap(l.in(copying), l.in(recalled))
+			return
+		}
+		runtime.Gosched()
+	}
+}
+
+// Borrow starts to copy a loan of the peer's, unless it has been recalled.
+func (e *End) Borrow(serial uint64) (Loan, bool) {
+	l := Loan{&e.peer.loans[serial%Loans], serial}
+	return l, l.word.CompareAndSwap(l.in(open), l.in(copying))
+}
+
+// Return ends a copy, and reports whether the loan was good throughout.
+func (e *End) Return(l Loan) bool {
+	ok := l.word.CompareAndSwap(l.in(copying), l.in(copied))
+	e.alert(wantsRoom)
+	return ok
+}
+
+// SetProof says where this process keeps a value by which its memory can be recognised.
+func (e *End) SetProof(addr, value uint64) {
+	e.own.proofAddr.Store(addr)
+	e.own.proof.Store(value)
+}
+
+// PeerProof is what the peer gave SetProof, once a record of its has arrived.
+func (e *End) PeerProof() (addr, value uint64) { return e.peer.proofAddr.Load(), e.peer.proof.Load() }
+
+// AcceptLoans says that this end can read the peer's memory.
+func (e *End) AcceptLoans() { e.own.borrows.Store(1) }
+
+// PeerAcceptsLoans reports whether the peer has called AcceptLoans.
+func (e *End) PeerAcceptsLoans() bool { return e.peer.borrows.Load() != 0 }
