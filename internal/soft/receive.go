@@ -73,9 +73,13 @@ func (l *Link) parseGreeting(b []byte) int {
 	if p.staged += n; p.staged == packet.GreetingSize {
 		p.staged, p.greeted = 0, true
 		gid, err := packet.DecodeGreeting([packet.GreetingSize]byte(p.stage[:]))
-		if err != nil {
+		switch {
+		case err != nil:
 			l.fail(err)
-		} else if l.gid == (driver.GID{}) {
+		case l.gid != driver.GID{}:
+		case gid == portGID():
+			l.breach("it claims to be this process")
+		default:
 			l.gid = gid
 		}
 	}

@@ -112,7 +112,7 @@ func (q *queuePair) mustWait(r *request) bool {
 		return true
 	case q.service == packet.DC:
 		// A target keeps no sequence numbers, so requests go one at a time.
-		return q.next > q.sq.head
+		return q.next > q.unanswered
 	default:
 		return q.fetching > 0 &&
 			(r.flags&driver.Fence != 0 || r.kind().Fetches() && q.fetching >= int(q.attr.MaxReadsIssued))
@@ -259,7 +259,6 @@ func (q *queuePair) fetchEnded() {
 	q.unanswered++
 	q.fetching--
 	q.retries, q.rnrRetries = 0, 0
-	q.retire()
 	q.progress()
 }
 

@@ -132,24 +132,20 @@ func (s *stream) writeFailed(err error) {
 
 func (s *stream) read() {
 	small := make([]byte, idleReadSize)
-	for {
-		n, ok := s.readInto(small)
-		if ok && n == len(small) {
-			// More is probably waiting.
-			large := takeFrom[buffer](&buffers)
-			for ok && n >= len(small) {
-				n, ok = s.readInto(large[:])
-			}
-			buffers.Put(large)
+	for ok := true; ok; {
+		if s.link.rx.left < idleReadSize {
+			ok = s.readInto(small)
+			continue
 		}
-		if !ok {
-			return
-		}
+		// The large buffer is held only while a payload is on its way.
+		large := takeFrom[buffer](&buffers)
+		ok = s.readInto(large[:])
+		buffers.Put(large)
 	}
 }
 
 // readInto acts on one read, and reports whether the link still works.
-func (s *stream) readInto(buf []byte) (int, bool) {
+func (s *stream) readInto(buf []byte) bool {
 	l := s.link
 	n, err := s.conn.Read(buf)
 	l.mu.Lock()
@@ -163,7 +159,7 @@ func (s *stream) readInto(buf []byte) (int, bool) {
 		l.fail(readError(err))
 	}
 	s.flush()
-	return n, l.err == nil
+	return l.err == nil
 }
 
 // drain gives the writer a moment to pass on what the link has taken.
