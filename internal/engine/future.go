@@ -1,0 +1,145 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// ErrInFlight marks a wait that ended before its request did.
+var ErrInFlight = errors.New("the request is still in flight")
+
+// InFlight returns an error that matches both cause and ErrInFlight.
+func InFlight(cause error) error { return fmt.Errorf("%w (%w)", cause, ErrInFlight) }
+
+var errZeroFuture = errors.New("verbena: this future belongs to no request: use one that a call returned")
+
+// Request is what a Future stands for.
+type Request interface {
+	// Abandon notes that a wait was given up. The owner's lock is held.
+	Abandon()
+}
+
+// Future is the outcome of one request. It has no lock of its own, but shares
+// that of whoever resolves it.
+type Future struct {
+	resolved atomic.Bool
+	bytes    int
+	err      error
+
+	group   *Group
+	mu      *sync.Mutex
+	request Request
+	waiter  *Signal
+	others  []*Signal
+	done    chan struct{}
+}
+
+// NewFuture returns a future that the holder of mu resolves. r may be nil.
+func (g *Group) NewFuture(mu *sync.Mutex, r Request) *Future {
+	return &Future{group: g, mu: mu, request: r}
+}
+
+// Resolved returns a future whose outcome is known already.
+func Resolved(bytes int, err error) *Future {
+	f := &Future{bytes: bytes, err: err}
+	f.resolved.Store(true)
+	return f
+}
+
+// Resolve sets the outcome and wakes every waiter. The caller holds the owner's
+// lock, and calls it once.
+func (f *Future) Resolve(bytes int, err error) {
+	if f.resolved.Load() {
+		panic("verbena: a future was resolved twice")
+	}
+	f.bytes, f.err, f.request = bytes, err, nil
+	f.resolved.Store(true)
+	if f.waiter != nil {
+		f.group.Fire(f.waiter)
+	}
+	for _, s := range f.others {
+		f.group.Fire(s)
+	}
+	f.waiter, f.others = nil, nil
+	if f.done != nil {
+		close(f.done)
+	}
+}
+
+var signals = sync.Pool{New: func() any { return new(Signal) }}
+
+// Wait returns the outcome, or an error that matches ctx's and ErrInFlight.
+func (f *Future) Wait(ctx context.Context) (int, error) {
+	if f == nil || f.mu == nil && !f.resolved.Load() {
+		return 0, errZeroFuture
+	}
+	if !f.resolved.Load() {
+		if err := f.await(ctx); err != nil {
+			return 0, InFlight(err)
+		}
+	}
+	return f.bytes, f.err
+}
+
+func (f *Future) await(ctx context.Context) error {
+	s, _ := signals.Get().(*Signal)
+	defer signals.Put(s)
+	s.Reset()
+
+	f.mu.Lock()
+	switch {
+	case f.resolved.Load():
+		f.mu.Unlock()
+		return nil
+	case f.waiter == nil:
+		f.waiter = s
+	default:
+		f.others = append(f.others, s)
+	}
+	f.mu.Unlock()
+
+	err := f.group.Wait(ctx, s)
+	if err == nil {
+		return nil
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.resolved.Load() {
+		return nil
+	}
+	if f.waiter == s {
+		f.waiter = nil
+	}
+	f.others = slices.DeleteFunc(f.others, func(o *Signal) bool { return o == s })
+	if f.request != nil {
+		f.request.Abandon()
+	}
+	return err
+}
+
+var closedChannel = func() chan struct{} {
+	c := make(chan struct{})
+	close(c)
+	return c
+}()
+
+// Done returns a channel that is closed once Wait would not block.
+func (f *Future) Done() <-chan struct{} {
+	if f == nil || f.mu == nil || f.resolved.Load() {
+		return closedChannel
+	}
+	f.group.Attend()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.resolved.Load() {
+		return closedChannel
+	}
+	if f.done == nil {
+		f.done = make(chan struct{})
+	}
+	return f.done
+}
