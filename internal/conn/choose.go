@@ -1,0 +1,127 @@
+package conn
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// port is where a connection's queue pairs are made.
+type port struct {
+	device   *Device
+	number   int
+	gidIndex *int
+	addr     netip.Addr // on iWARP, for the connection manager
+	rank     int        // higher is better
+}
+
+// CheckDevice returns nil if there is a kernel device, and otherwise why there is none.
+func CheckDevice() error {
+	_, err := kernelDevices()
+	return err
+}
+
+func kernelDevices() (names []string, err error) {
+	if err := rdma.KernelSupport(); err != nil {
+		return nil, err
+	}
+	devices, err := rdma.Devices()
+	if err != nil {
+		return nil, err
+	}
+	for _, d := range devices {
+		if !d.Software {
+			names = append(names, d.Name)
+		}
+	}
+	if len(names) == 0 {
+		return nil, errors.New("this machine has no RDMA device")
+	}
+	return names, nil
+}
+
+// choosePort looks afresh, since ports flap and GID indexes move. It takes the
+// port that has the socket's local address, and otherwise the best by rank.
+func (e *Env) choosePort(socket net.Addr) (best port, err error) {
+	var local netip.Addr
+	if tcp, ok := socket.(*net.TCPAddr); ok {
+		local = tcp.AddrPort().Addr().Unmap().WithZone("")
+	}
+	names := []string{e.cfg.Device}
+	if e.cfg.Device == "" {
+		if names, err = kernelDevices(); err != nil {
+			return best, err
+		}
+	}
+	var unusable []error
+	for _, name := range names {
+		d, err := e.device(name)
+		if err != nil {
+			unusable = append(unusable, err)
+			continue
+		}
+		for n := 1; n <= d.attr.Ports; n++ {
+			if e.cfg.Port != 0 && n != e.cfg.Port {
+				continue
+			}
+			p, err := e.examine(d, n, local)
+			if err != nil {
+				unusable = append(unusable, fmt.Errorf("%s port %d: %w", name, n, err))
+			} else if best.device == nil || p.rank > best.rank {
+				best = p
+			}
+		}
+	}
+	if best.device == nil {
+		return best, errors.Join(append(unusable, errors.New("no RDMA port is usable"))...)
+	}
+	return best, nil
+}
+
+const (
+	rankOther = iota
+	rankIPv6
+	rankIPv4
+	rankInfiniBand
+	rankSocket
+)
+
+func (e *Env) examine(d *Device, number int, local netip.Addr) (port, error) {
+	p := port{device: d, number: number, gidIndex: e.cfg.GIDIndex}
+	attr, err := d.Port(number)
+	if err != nil {
+		return p, err
+	}
+	if attr.State != rdma.PortActive {
+		return p, fmt.Errorf("it is %v, not active; check its cable and its network interface", attr.State)
+	}
+	gid, err := d.RecommendedGID(number, local)
+	if err != nil {
+		return p, err
+	}
+	if p.gidIndex == nil {
+		p.gidIndex = &gid.Index
+	}
+	addr := gid.GID.Addr()
+	if d.info.IWARP {
+		if addr, err = interfaceAddr(gid.GID, local); err != nil {
+			return p, err
+		}
+		p.addr = addr
+	}
+	switch {
+	case addr == local:
+		p.rank = rankSocket
+	case attr.LinkLayer == rdma.LinkInfiniBand:
+		p.rank = rankInfiniBand
+	case !d.info.IWARP && gid.Type != rdma.GIDRoCEv2 || addr.IsLinkLocalUnicast():
+	case addr.Is4():
+		p.rank = rankIPv4
+	default:
+		p.rank = rankIPv6
+	}
+	return p, nil
+}

@@ -1,0 +1,248 @@
+package conn
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+// shutdown is the state of a connection's end.
+//
+// Each side sends Close after its last request, and CloseAck once it has the
+// peer's Close and every message before it. The dialler's CloseAck also waits
+// for the listener's. So the listener, on getting one, knows that both arrived,
+// and hangs up; the dialler waits for that.
+type shutdown struct {
+	refusal error // what new calls get
+	cause   error // what Err returns
+	loss    error // set if it did not end in good order
+
+	closeSent, closeAcked bool
+	peerClosed, ackSent   bool
+	deadline              *time.Timer
+
+	deaf     bool // completions are ignored
+	released bool
+}
+
+// Close waits until the peer has every message that was sent, and ends the connection.
+func (c *Conn) Close() error {
+	first := c.beginClose()
+	if err := c.finishClose(); first {
+		return err
+	}
+	return nil
+}
+
+func (c *Conn) beginClose() (first bool) {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.askedToLeave {
+		return false
+	}
+	c.askedToLeave = true
+	c.stop(ErrClosed, ErrClosed)
+	c.refusal = ErrClosed
+	c.callAll(&c.receivers)
+	for _, r := range c.live {
+		if !r.orphan && !r.signal.Fired() {
+			r.interrupted = true
+			c.member.Fire(&r.signal)
+		}
+	}
+	if c.started {
+		c.pump()
+	} else {
+		c.end(nil)
+	}
+	return true
+}
+
+func (c *Conn) finishClose() error {
+	c.member.Attend()
+	<-c.done
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.dropUnread()
+	c.releaseIfDrained()
+	if c.closeAcked || !c.account.Unconfirmed() || c.loss == nil {
+		return nil
+	}
+	return fmt.Errorf("the last messages may not have arrived: %w", c.loss)
+}
+
+func (c *Conn) closeArrived() error {
+	if c.peerClosed || c.missing > 0 {
+		return errors.New("it sent Close twice, or inside a message")
+	}
+	c.peerClosed = true
+	c.stop(errPeerClosed, io.EOF)
+	return nil
+}
+
+// stop refuses new calls, and fails those that have not begun.
+func (c *Conn) stop(refusal, cause error) {
+	if c.state != open {
+		return
+	}
+	c.state, c.refusal, c.cause = closing, refusal, cause
+	close(c.stopped)
+	c.callAll(&c.awaitingWindow)
+	c.callAll(&c.awaitingQueue)
+	c.refuseBinding()
+	c.refuseAllocCalls()
+	c.stopProbing()
+	if errors.Is(refusal, ErrPeerLost) {
+		return // the teardown fails the rest
+	}
+	for _, r := range slices.Clone(c.live) {
+		c.withdraw(r, refusal)
+	}
+	timeout := c.env.cfg.PeerTimeout
+	c.deadline = time.AfterFunc(timeout, func() {
+		c.Lose(fmt.Errorf("it did not finish closing within PeerTimeout (%v)", timeout))
+	})
+}
+
+func (c *Conn) advanceClose() {
+	if !c.closeSent && len(c.live) == 0 {
+		c.closeSent = true
+		c.tell(wire.Frame{Kind: wire.Close})
+	}
+	complete := c.peerClosed && c.filling.Len() == 0 && c.asksHeld == 0
+	if !c.ackSent && complete && c.closeSent && (c.closeAcked || !c.dialer) {
+		c.ackSent = true
+		c.tell(wire.Frame{Kind: wire.CloseAck})
+	}
+	if c.ackSent && c.closeAcked && !c.dialer {
+		c.end(nil)
+	}
+}
+
+// Lose ends the connection at once.
+func (c *Conn) Lose(reason error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lose(reason)
+}
+
+func (c *Conn) lose(reason error) {
+	if c.state < ending {
+		c.end(fmt.Errorf("%w: %w", ErrPeerLost, reason))
+	}
+}
+
+func (c *Conn) end(loss error) {
+	if c.state >= ending {
+		return
+	}
+	c.stop(loss, loss)
+	c.state, c.loss = ending, loss
+	for _, t := range [...]*time.Timer{c.deadline, c.timer} {
+		if t != nil {
+			t.Stop()
+		}
+	}
+	go c.teardown()
+}
+
+// teardown destroys the queue pairs, and only then lets go of any memory.
+func (c *Conn) teardown() {
+	c.setup.Lock() // a handshake may be using them
+	defer c.setup.Unlock()
+	stopWatching(c)
+	_ = c.main.Fail()
+	_ = c.bulk.Fail()
+	c.member.Drain() // the messages that arrived in time
+
+	c.mu.Lock()
+	c.deaf = true
+	windows := c.spareWindows
+	for l := range c.holding {
+		if l.window != nil {
+			windows, l.window = append(windows, l.window), nil
+		}
+	}
+	c.spareWindows = nil
+	sock := c.sock
+	c.mu.Unlock()
+
+	// A bound window keeps its queue pair from being destroyed.
+	for _, w := range windows {
+		_ = w.Close()
+	}
+	c.iwarp.disconnect()
+	_ = c.main.Close()
+	_ = c.bulk.Close()
+	c.iwarp.close()
+	if c.link != nil {
+		_ = c.link.Close()
+	}
+	if sock != nil {
+		_ = sock.Close()
+	}
+	c.helpers.Wait()
+	c.member.Leave()
+
+	c.mu.Lock()
+	leases := slices.Collect(maps.Keys(c.holding))
+	c.mu.Unlock()
+	for _, l := range leases {
+		l.destroyKey()
+	}
+	c.settle(leases)
+}
+
+// settle resolves everything that the connection still owes.
+func (c *Conn) settle(leases []*Lease) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	inOrder := !c.dropIncomplete() && c.peerClosed
+	if !errors.Is(c.cause, ErrClosed) || !c.askedToLeave {
+		if c.cause = c.loss; inOrder {
+			c.cause = io.EOF
+		}
+	}
+	for len(c.live) > 0 {
+		c.finish(c.live[0], cmp.Or(c.loss, c.refusal))
+	}
+	for _, l := range leases {
+		c.endLease(l)
+	}
+	c.dropClaims()
+	c.outbound, c.lender, c.borrower = outbound{}, lender{}, borrower{}
+	c.state = ended
+	c.logEnd(inOrder)
+	c.callAll(&c.receivers)
+	c.releaseIfDrained()
+	close(c.done)
+}
+
+func (c *Conn) logEnd(inOrder bool) {
+	switch {
+	case !c.started:
+	case inOrder:
+		c.log.Info("connection closed", zap.Bool("by_peer", !errors.Is(c.cause, ErrClosed)))
+	default:
+		c.counters.PeersLost++
+		c.log.Warn("connection lost", zap.Error(c.loss))
+	}
+}
+
+// releaseIfDrained frees the slots of a connection that has ended, once no
+// message is left to be received.
+func (c *Conn) releaseIfDrained() {
+	if c.state == ended && !c.released && c.inbox.Len() == 0 && c.whole == 0 {
+		c.released = true
+		c.ring.close()
+		c.env.forget(c)
+	}
+}

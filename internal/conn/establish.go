@@ -1,0 +1,153 @@
+package conn
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/verbena-rdma/verbena/internal/handshake"
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+// A handshake gets PeerTimeout for each of its halves, but no less than these.
+const (
+	minHelloTimeout = time.Second
+	minSetupTimeout = 10 * time.Second
+)
+
+// Socket is what a connection starts from.
+type Socket struct {
+	net.Conn
+	Dialer bool
+	// Exclusive says that no caller has seen the socket, so its descriptor may be taken over.
+	Exclusive bool
+	// Admit, if set, may refuse a dialler whose hello is valid.
+	Admit func() error
+}
+
+// secured is a socket that speaks TLS.
+type secured interface {
+	ConnectionState() tls.ConnectionState
+}
+
+var errTLS = errors.New("RDMA traffic would bypass this socket's TLS; to accept that, name Verbs in Config.Transports")
+
+// Establish runs the handshake. It owns the socket, and closes it on failure.
+func (e *Env) Establish(ctx context.Context, s Socket) (*Conn, error) {
+	offered, missing := e.transportsFor(s.Conn)
+	var id [8]byte
+	_, _ = rand.Read(id[:])
+	hello := wire.Hello{
+		ID: binary.LittleEndian.Uint64(id[:]), MaxMessageSize: e.cfg.MaxMessageSize,
+		PeerTimeout: e.cfg.PeerTimeout, Transports: offered,
+	}
+	if slices.Contains(offered, wire.SHM) {
+		hello.Host = handshake.Host()
+	}
+	side := handshake.Side[*path]{
+		Socket: s.Conn, Dialer: s.Dialer, Hello: hello, Missing: missing, Admit: s.Admit,
+		HelloTimeout: max(e.cfg.PeerTimeout, minHelloTimeout), Timeout: max(e.cfg.PeerTimeout, minSetupTimeout),
+		Open: func(t wire.Transport, peer wire.Hello) (*path, error) {
+			return e.openPath(t, s, terms{
+				dialer: s.Dialer, id: hello.ID, peerID: peer.ID,
+				maxMessageSize: min(hello.MaxMessageSize, peer.MaxMessageSize), pace: min(hello.PeerTimeout, peer.PeerTimeout),
+			})
+		},
+	}
+	info := Info{LocalAddr: s.LocalAddr(), RemoteAddr: s.RemoteAddr()}
+	res, err := side.Run(ctx)
+	if err != nil {
+		_ = s.Close()
+		if missing != nil && len(res.Peer.Transports) > 0 && ctx.Err() == nil {
+			err = fmt.Errorf("%w (verbs: %w)", err, missing)
+		}
+		return nil, err
+	}
+	c := res.Path.conn
+	info.Transport, info.Device, info.Fallback = res.Transport, c.device.info.Name, e.fallback(res, missing)
+	if t, ok := s.Conn.(secured); ok {
+		state := t.ConnectionState()
+		info.TLS = &state
+	}
+	c.start(s.Conn, info)
+	return c, nil
+}
+
+// transportsFor returns the transports to offer, and why Verbs is not among them.
+func (e *Env) transportsFor(sock net.Conn) ([]wire.Transport, error) {
+	if _, ok := sock.(secured); !ok || e.cfg.VerbsBypassesTLS || !slices.Contains(e.cfg.Transports, wire.Verbs) {
+		return e.cfg.Transports, nil
+	}
+	return slices.DeleteFunc(slices.Clone(e.cfg.Transports), func(t wire.Transport) bool { return t == wire.Verbs }), errTLS
+}
+
+// fallback says why each transport that this side prefers was not used.
+func (e *Env) fallback(res handshake.Result[*path], missing error) (all error) {
+	for _, t := range e.cfg.Transports[:slices.Index(e.cfg.Transports, res.Transport)] {
+		why := res.Passed[t]
+		switch {
+		case why != nil:
+		case t == wire.Verbs && missing != nil:
+			why = missing
+		case slices.Contains(res.Peer.Transports, t):
+			why = fmt.Errorf("the dialler prefers %v", res.Transport)
+		default:
+			why = errors.New("the peer does not offer it")
+		}
+		if all == nil {
+			all = fmt.Errorf("%v: %w", t, why)
+		} else {
+			all = fmt.Errorf("%w; %v: %w", all, t, why)
+		}
+	}
+	return all
+}
+
+// start hands the connection to the application. The peer may have used and
+// even closed it already.
+func (c *Conn) start(sock net.Conn, info Info) {
+	log := c.env.cfg.Log.With(zap.Stringer("transport", info.Transport), zap.String("device", info.Device),
+		zap.Stringer("local", info.LocalAddr), zap.Stringer("remote", info.RemoteAddr))
+	log.Info("connection established")
+	if info.Fallback != nil {
+		log.Warn("fell back from a better transport", zap.Error(info.Fallback))
+	}
+
+	c.mu.Lock()
+	c.info, c.log, c.started = info, log, true
+	if info.Fallback != nil {
+		c.counters.Fallbacks++
+	}
+	live := c.state < ending
+	if live {
+		startWatching(c)
+		if info.Transport != wire.TCP {
+			c.sock = sock
+			c.helpers.Go(c.watchSocket)
+		}
+	}
+	c.mu.Unlock()
+	if !live && info.Transport != wire.TCP {
+		_ = sock.Close()
+	}
+}
+
+// watchSocket learns at once of a peer that died, which an idle queue pair never would.
+func (c *Conn) watchSocket() {
+	_, err := c.sock.Read(make([]byte, 1))
+	c.member.Drain() // what it sent first still counts
+	if err == nil {
+		c.Lose(errors.New("it broke the protocol: it wrote to the socket after the handshake"))
+		return
+	}
+	// Not wrapped: it may be io.EOF, which here is no orderly end.
+	c.Lose(errors.New("its socket ended: " + err.Error()))
+}

@@ -1,0 +1,195 @@
+package conn
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/fifo"
+	"github.com/verbena-rdma/verbena/internal/mem"
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+const (
+	// A few frames may stay in their slots, where RecvInto takes them with one copy.
+	slotsKept = 7
+
+	blockedPeerDelay = time.Millisecond
+	memoryRetryDelay = 10 * time.Millisecond
+)
+
+// inbound is the messages that the application has not received. They pass in
+// order from the backlog, where they still occupy slots, to the inbox, where
+// they have memory of their own.
+type inbound struct {
+	spare       []uint8 // slots that are done with and not yet posted again
+	slotsPosted bool
+
+	backlog      fifo.Queue[heldFrame]
+	whole        int // messages in the backlog whose every frame has arrived
+	missing      int // bytes still to come of the one after them
+	asksHeld     int
+	nextAskHeard uint64
+
+	inbox        fifo.Queue[message]
+	filling      fifo.Queue[filling]
+	partsPosted  int
+	keyHold      mem.Use
+	receivers    requestList
+	askedToLeave bool // by Close: what is unread is dropped
+}
+
+// heldFrame is a Message, Begin, More or Ask that is still in its slot.
+type heldFrame struct {
+	data []byte
+	size int // of the whole message
+	id   uint64
+	kind wire.Kind
+	slot uint8
+}
+
+// message is an entry of the inbox.
+type message struct {
+	region  mem.Local
+	id      uint64
+	pending bool // its bytes are still arriving
+}
+
+func (c *Conn) messageArrived(f *wire.Frame, slot uint8) error {
+	if c.backlog.Len() == credit.Slots-int(credit.Message) {
+		return errors.New("its messages took the slots that are kept for control")
+	}
+	held := heldFrame{data: f.Data, size: len(f.Data), kind: f.Kind, slot: slot}
+	if f.Kind == wire.More {
+		if len(f.Data) == 0 || len(f.Data) > c.missing {
+			return errors.New("it continued a message past its end")
+		}
+		c.missing -= len(f.Data)
+	} else if err := c.beginMessage(f, &held); err != nil {
+		return err
+	}
+	c.backlog.Push(held)
+	if c.missing == 0 {
+		c.whole++
+	}
+	return nil
+}
+
+func (c *Conn) beginMessage(f *wire.Frame, held *heldFrame) error {
+	size := max(f.Size, uint64(len(f.Data)))
+	if f.Kind == wire.Ask {
+		if err := wire.Parts(f.Data).Check(f.Size); err != nil {
+			return err
+		}
+		size = f.Size
+	}
+	switch {
+	case c.missing > 0 || c.peerClosed:
+		return errors.New("it began a message inside another, or after its Close")
+	case size > uint64(c.maxMessageSize) || f.Kind == wire.Begin && (size > wire.MaxEager || size != f.Size):
+		return fmt.Errorf("it began a message of %d bytes", size)
+	}
+	held.size = int(size)
+	if err := c.account.Arrive(held.size); err != nil {
+		return err
+	}
+	if f.Kind == wire.Ask {
+		held.id = c.nextAskHeard
+		c.nextAskHeard++
+		c.asksHeld++
+	} else {
+		c.missing = held.size - len(f.Data)
+	}
+	return nil
+}
+
+// deliver moves messages on, and wakes a receiver if there is one for it.
+func (c *Conn) deliver() {
+	if c.asksHeld > 0 {
+		c.takeIn()
+	}
+	if c.receivers.first != nil && c.receivable() {
+		c.call(&c.receivers) // it delivers again when it has taken its message
+	} else if c.backlog.Len() > slotsKept {
+		c.takeIn()
+	}
+}
+
+// receivable reports whether a Recv would return at once with a message, or
+// with the news that there is no memory for one.
+func (c *Conn) receivable() bool {
+	if c.inbox.Len() > 0 {
+		return !c.inbox.At(0).pending
+	}
+	return c.whole > 0 && (c.state < ending || c.backlog.At(0).kind != wire.Ask)
+}
+
+// takeIn frees slots by giving their messages memory, strictly in order, so
+// that a later message never takes the memory that an earlier one needs.
+func (c *Conn) takeIn() {
+	for c.whole > 0 && c.state < ending && (c.asksHeld > 0 || c.backlog.Len() > slotsKept) {
+		if head := c.backlog.At(0); head.kind == wire.Ask && !c.canGrant(head) {
+			return
+		}
+		if c.takeOne() != nil {
+			c.catchUpIn(memoryRetryDelay)
+			return
+		}
+	}
+}
+
+// takeOne moves the backlog's first message to the inbox.
+func (c *Conn) takeOne() error {
+	head := c.backlog.At(0)
+	region, err := c.env.Heap.AllocInternal(head.size)
+	if err != nil {
+		return err
+	}
+	if head.kind == wire.Ask {
+		c.grant(region)
+		return nil
+	}
+	c.copyFromSlots(region.Bytes())
+	c.inbox.Push(message{region: region})
+	return nil
+}
+
+// copyFromSlots takes the backlog's first message, which is whole, eager and as long as dst.
+func (c *Conn) copyFromSlots(dst []byte) {
+	c.counters.BytesCopied += uint64(len(dst))
+	for first := true; first || len(dst) > 0; first = false {
+		f := c.backlog.Pop()
+		dst = dst[copy(dst, f.data):]
+		c.spare = append(c.spare, f.slot)
+	}
+	c.whole--
+}
+
+// dropIncomplete keeps the messages up to the first that did not arrive whole.
+// The device is done with all of them. It reports whether any was dropped.
+func (c *Conn) dropIncomplete() bool {
+	dropped := c.filling.Len() > 0 || c.asksHeld > 0 || c.missing > 0
+	if gap := c.inbox.Index(func(m *message) bool { return m.pending }); gap >= 0 {
+		for c.inbox.Len() > gap {
+			_ = c.inbox.Remove(gap).region.Free()
+		}
+		c.whole = 0
+	}
+	before := 0
+	for i := 0; i < c.backlog.Len() && c.backlog.At(i).kind != wire.Ask; i++ {
+		if c.backlog.At(i).kind != wire.More {
+			before++
+		}
+	}
+	c.whole, c.asksHeld, c.filling = min(c.whole, before), 0, fifo.Queue[filling]{}
+	return dropped
+}
+
+// dropUnread frees the messages of a connection that has ended.
+func (c *Conn) dropUnread() {
+	for c.inbox.Len() > 0 {
+		_ = c.inbox.Pop().region.Free()
+	}
+	c.whole = 0
+}

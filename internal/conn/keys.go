@@ -1,0 +1,132 @@
+package conn
+
+import (
+	"math"
+
+	"github.com/verbena-rdma/verbena/internal/mem"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+const (
+	// A window has 256 keys, and is retired before an old one could work again.
+	maxBinds        = 250
+	maxSpareWindows = 64
+	maxWindowSize   = math.MaxInt32
+)
+
+type window struct {
+	*rdma.Window
+	binds int
+}
+
+// makeKey readies the device's side of a lease: a window where the device
+// enforces their bounds, and otherwise a registration of just those bytes.
+func (c *Conn) makeKey(l *Lease, a mem.Access) (err error) {
+	if l.token.Len == 0 {
+		return nil
+	}
+	if a&mem.Read != 0 {
+		l.deviceAccess |= rdma.RemoteRead
+	}
+	if a&mem.Write != 0 {
+		l.deviceAccess |= rdma.RemoteWrite
+	}
+	if a&mem.Atomic != 0 {
+		l.deviceAccess |= rdma.RemoteAtomic
+	}
+	if c.device.attr.SafeWindows && l.token.Len <= maxWindowSize {
+		if l.parent, err = l.hold.MR(c.device.domain); err != nil {
+			return err
+		}
+		if l.window = c.takeWindow(); l.window != nil {
+			l.window.binds++
+			l.token.Key = l.window.NextKey()
+			return nil
+		}
+	}
+	access := l.deviceAccess
+	if a != mem.Read {
+		access |= rdma.LocalWrite
+	}
+	if l.own, err = c.device.domain.Register(l.hold.Bytes(), access); err == nil {
+		l.token.Key = l.own.RemoteKey()
+	}
+	return err
+}
+
+// takeWindow returns nil if the device has run out of windows.
+func (c *Conn) takeWindow() *window {
+	c.mu.Lock()
+	if n := len(c.spareWindows); n > 0 && c.state == open {
+		w := c.spareWindows[n-1]
+		c.spareWindows = c.spareWindows[:n-1]
+		c.mu.Unlock()
+		return w
+	}
+	c.mu.Unlock()
+	w, err := c.device.pd.NewWindow()
+	if err != nil {
+		return nil
+	}
+	return &window{Window: w}
+}
+
+// retireKey destroys the key of a lease that the peer has finished with.
+func (c *Conn) retireKey(l *Lease) {
+	l.state = retiring
+	switch {
+	case c.state >= ending: // the teardown does it
+	case l.window != nil:
+		c.keyWork.Push(l)
+	case l.own != nil:
+		// Deregistering is too slow for a goroutine that is polling.
+		c.helpers.Go(func() {
+			l.destroyKey()
+			c.mu.Lock()
+			c.endLease(l)
+			c.mu.Unlock()
+		})
+	default:
+		c.endLease(l)
+	}
+}
+
+func (l *Lease) destroyKey() {
+	if l.window != nil {
+		_ = l.window.Close()
+	}
+	if l.own != nil {
+		_ = l.own.Close()
+	}
+}
+
+func (c *Conn) postKeyWork() {
+	for c.keyWork.Len() > 0 && c.sq.len() < messageDepth && c.state < ending {
+		l, w := c.keyWork.Pop(), &c.sq.one[0]
+		*w = rdma.SendRequest{Op: rdma.OpInvalidate, RemoteKey: l.token.Key}
+		if l.state == binding {
+			c.sq.binding = rdma.Binding{
+				Window: l.window.Window, MR: l.parent, Addr: l.token.Addr, Len: uint64(l.token.Len), Access: l.deviceAccess,
+			}
+			w.Op, w.Bind = rdma.OpBind, &c.sq.binding
+		}
+		c.push(w, sendEntry{lease: l, signaled: true})
+		c.post(c.main, c.sq.one[:])
+	}
+}
+
+func (c *Conn) keyWorkDone(l *Lease) {
+	switch {
+	case c.state >= ending:
+	case l.state == binding:
+		c.publish(l)
+	default:
+		if l.window.binds < maxBinds && len(c.spareWindows) < maxSpareWindows {
+			c.spareWindows = append(c.spareWindows, l.window)
+		} else {
+			_ = l.window.Close()
+		}
+		l.window = nil
+		c.endLease(l)
+	}
+}

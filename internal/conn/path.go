@@ -1,0 +1,230 @@
+package conn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+
+	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/soft"
+	"github.com/verbena-rdma/verbena/internal/wire"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// completionDepth is every request that a connection can have posted.
+const completionDepth = sendDepth + credit.Slots + 2*wire.MaxParts
+
+// Verbs cannot be asked how much a device takes inline, so these are tried in turn.
+var (
+	kernelInline   = []int{220, 80, 0}
+	softwareInline = []int{wire.FrameSize}
+)
+
+// path is a connection during its handshake. It implements handshake.Path.
+type path struct {
+	conn      *Conn
+	transport wire.Transport
+	socket    Socket
+	peer      wire.Offer
+	shared    *soft.Offer // at the listener of an shm attempt
+}
+
+func (e *Env) openPath(t wire.Transport, s Socket, terms terms) (_ *path, err error) {
+	var at port
+	if t == wire.Verbs {
+		at, err = e.choosePort(s.LocalAddr())
+	} else {
+		at.device, err = e.device(soft.Name)
+	}
+	if err != nil {
+		return nil, err
+	}
+	c, err := e.newConn(at, terms)
+	if err != nil {
+		return nil, err
+	}
+	p := &path{conn: c, transport: t, socket: s}
+	switch {
+	case at.device.info.IWARP:
+		err = c.during(func() error { return c.openIWARP(at.addr) })
+	case t == wire.SHM && !s.Dialer:
+		p.shared, err = soft.OfferShared()
+	}
+	if err != nil {
+		p.Discard()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (e *Env) newConn(at port, terms terms) (_ *Conn, err error) {
+	c := &Conn{terms: terms, env: e, device: at.device, stopped: make(chan struct{}), done: make(chan struct{})}
+	c.allocTurns = make(chan struct{}, maxAllocAsks)
+	if err := c.ring.open(e.reserve, at.device.domain); err != nil {
+		return nil, err
+	}
+	if c.member, err = e.poller.Join(at.device.Device, completionDepth, c); err != nil {
+		c.ring.close()
+		return nil, err
+	}
+	if err = c.openQPs(at); err == nil {
+		c.built.Store(true)
+		if err = e.add(c); err != nil {
+			_, _ = c.main.Close(), c.bulk.Close()
+		}
+	}
+	if err != nil {
+		c.member.Leave()
+		c.ring.close()
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *Conn) openQPs(at port) (err error) {
+	d := at.device
+	c.sq.maxSGE = min(maxSGE, d.attr.MaxSGE)
+	cfg := rdma.QPConfig{
+		SendCQ: c.member.CQ(), RecvCQ: c.member.CQ(),
+		SendDepth: wire.MaxParts, RecvDepth: wire.MaxParts, SendSGE: c.sq.maxSGE, RecvSGE: 1,
+		Port: at.number, GIDIndex: at.gidIndex,
+	}
+	inlines := softwareInline
+	if !d.info.Software {
+		inlines, cfg.TrafficClass, cfg.ServiceLevel = kernelInline, c.env.cfg.TrafficClass, c.env.cfg.ServiceLevel
+	}
+	if c.bulk, err = d.pd.NewQP(cfg); err != nil {
+		return err
+	}
+	cfg.SendDepth, cfg.RecvDepth = sendDepth, credit.Slots
+	for _, cfg.Inline = range inlines {
+		if c.main, err = d.pd.NewQP(cfg); err == nil {
+			c.sq.inline = cfg.Inline
+			return nil
+		}
+	}
+	_ = c.bulk.Close()
+	return err
+}
+
+// during runs a step of the handshake, unless the connection is being torn
+// down. The teardown in turn waits for the step.
+func (c *Conn) during(step func() error) error {
+	c.setup.Lock()
+	defer c.setup.Unlock()
+	c.mu.Lock()
+	gone, why := c.state >= ending, c.refusal
+	c.mu.Unlock()
+	if gone {
+		return why
+	}
+	return step()
+}
+
+func endpointToWire(e rdma.Endpoint) wire.Endpoint {
+	return wire.Endpoint{QPN: e.QPN, PSN: e.PSN, GID: e.GID, LID: e.LID, MTU: uint16(e.MTU), MaxReads: uint8(min(e.MaxReads, math.MaxUint8))}
+}
+
+func (p *path) Offer() wire.Offer {
+	c := p.conn
+	o := wire.Offer{Main: endpointToWire(c.main.Endpoint()), Bulk: endpointToWire(c.bulk.Endpoint())}
+	if p.transport != wire.Verbs {
+		o.Main.GID, o.Bulk.GID = [16]byte{}, [16]byte{} // the link is the address
+	}
+	if p.shared != nil {
+		o.Ticket = p.shared.Ticket()
+	}
+	if c.iwarp != nil {
+		c.iwarp.offer(&o)
+	}
+	return o
+}
+
+func (p *path) Connect(peer wire.Offer) error {
+	c := p.conn
+	p.peer = peer
+	switch {
+	case p.transport != wire.Verbs:
+		return nil // there is no link yet
+	case (c.iwarp != nil) != (peer.ProofAddr != 0):
+		return errors.New("only one side's device is iWARP; choose devices of one kind with Config.Device")
+	}
+	return c.during(func() (err error) {
+		if c.iwarp == nil {
+			err = c.connectQPs(peer)
+		} else {
+			err = errors.Join(c.main.Init(rdma.InitAttr{}), c.bulk.Init(rdma.InitAttr{}))
+		}
+		if err != nil {
+			return err
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.postSlots()
+		c.expectProbe()
+		return c.refusal
+	})
+}
+
+func (c *Conn) connectQPs(peer wire.Offer) error {
+	connect := func(qp *rdma.QP, e wire.Endpoint) error {
+		return qp.Connect(rdma.Endpoint{QPN: e.QPN, PSN: e.PSN, GID: e.GID, LID: e.LID, MTU: int(e.MTU), MaxReads: int(e.MaxReads)})
+	}
+	if err := connect(c.main, peer.Main); err != nil {
+		return err
+	}
+	return connect(c.bulk, peer.Bulk)
+}
+
+func (p *path) Prove(ctx context.Context) error {
+	if p.transport == wire.Verbs {
+		return p.conn.probe(ctx, p.peer)
+	}
+	link, err := p.openLink(ctx)
+	if err != nil {
+		return err
+	}
+	c, attached := p.conn, false
+	err = c.during(func() error {
+		c.mu.Lock()
+		c.link, attached = link, true
+		_, isTCP := p.socket.Conn.(*net.TCPConn)
+		c.readerNeeded = p.transport == wire.TCP && (!p.socket.Exclusive || !isTCP)
+		c.mu.Unlock()
+
+		p.peer.Main.GID, p.peer.Bulk.GID = link.GID(), link.GID()
+		if err := c.connectQPs(p.peer); err != nil {
+			return fmt.Errorf("the peer's offer is unusable: %w", err)
+		}
+		c.mu.Lock()
+		c.postSlots()
+		err := c.refusal
+		c.mu.Unlock()
+		link.Start()
+		return err
+	})
+	if !attached {
+		_ = link.Close()
+	}
+	return err
+}
+
+func (p *path) openLink(ctx context.Context) (*soft.Link, error) {
+	switch {
+	case p.transport == wire.TCP:
+		return soft.Attach(p.socket.Conn, p.socket.Exclusive)
+	case p.shared == nil:
+		return soft.JoinShared(ctx, p.peer.Ticket)
+	}
+	defer p.shared.Close()
+	return p.shared.Accept(ctx)
+}
+
+func (p *path) Discard() {
+	if p.shared != nil {
+		_ = p.shared.Close()
+	}
+	_ = p.conn.Close()
+}

@@ -1,0 +1,86 @@
+package conn
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/wire"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+const (
+	// A card gives up on a dead path sooner; this is for one that drops only the answer.
+	probeTimeout = 4 * time.Second
+
+	// The probe on the bulk queue pair borrows staging cells that no frame has reached yet.
+	probeSource = (firstStagingCell + 4) * wire.FrameSize
+	probeTarget = (firstStagingCell + 8) * wire.FrameSize
+)
+
+// probing proves both queue pairs in both directions before a connection is used.
+type probing struct {
+	probesDue int
+	probed    *engine.Future
+}
+
+func (c *Conn) expectProbe() {
+	if c.state == open {
+		c.probesDue, c.probed = 2, c.member.NewFuture(&c.mu, nil)
+		c.postBulkRecv(idProbeRecv, c.ring.sge(probeTarget, wire.ProbeSize))
+	}
+}
+
+func (c *Conn) probeArrived() {
+	if c.probesDue > 0 {
+		if c.probesDue--; c.probesDue == 0 {
+			c.probed.Resolve(0, nil)
+		}
+	}
+}
+
+func (c *Conn) stopProbing() {
+	if c.probesDue > 0 {
+		c.probesDue = 0
+		c.probed.Resolve(0, c.refusal)
+	}
+}
+
+// probe has the dialler speak first, as iWARP demands, and the listener answer.
+func (c *Conn) probe(ctx context.Context, peer wire.Offer) (err error) {
+	limited, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	if c.iwarp != nil {
+		err = c.during(func() error { return c.connectIWARP(limited, peer) })
+	}
+	if err == nil && c.dialer {
+		c.sendProbe()
+	}
+	if err == nil {
+		_, err = c.probed.Wait(limited)
+	}
+	if err != nil {
+		if limited.Err() != nil {
+			err = fmt.Errorf("no answer within %v", probeTimeout)
+		}
+		// Not wrapped: the connection may yet be made, and then no peer was lost.
+		return fmt.Errorf("the probe from %s did not get through (%s); check the route, GID and MTU with verbena doctor",
+			c.device.info.Name, err.Error())
+	}
+	if !c.dialer {
+		c.sendProbe()
+	}
+	return nil
+}
+
+func (c *Conn) sendProbe() {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.state == open {
+		clear(c.ring.bytes[probeSource:][:wire.ProbeSize]) // it may hold an earlier connection's bytes
+		c.postPart(nil, []rdma.SGE{c.ring.sge(probeSource, wire.ProbeSize)})
+		c.tell(wire.Frame{Kind: wire.Probe})
+		c.pump()
+	}
+}

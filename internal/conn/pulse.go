@@ -1,0 +1,96 @@
+package conn
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+const (
+	beatsPerTimeout = 8
+	// A borrower whose own requests are slow may put off a revocation this many times PeerTimeout.
+	maxRevokeTimeouts = 10
+)
+
+// pulse is what the watchdog knows of a connection. Its clock counts only the
+// ticks that happened, so a process that was itself stopped or starved does
+// not blame its peer.
+type pulse struct {
+	heard, spoke bool // since the last tick
+	linkBytes    uint64
+	readerNeeded bool // the link is read by a goroutine, which the watchdog cannot stand in for
+
+	age         time.Duration
+	silence     time.Duration
+	quiet       time.Duration
+	sinceNotice time.Duration // that revoked leases are still draining
+	revokeStall time.Duration
+
+	bucket, place int // in the watchdog, under its lock; place counts from 1
+}
+
+// tick sends a heartbeat if one is due, and ends the connection of a silent peer.
+func (c *Conn) tick(elapsed, period time.Duration, gauge *engine.Gauge) {
+	timeout := c.env.cfg.PeerTimeout
+	c.mu.Lock()
+	c.listen()
+	if worried := max(c.silence, c.revokeStall) > c.pace/4; worried {
+		// Whoever should be polling may be waiting for a processor.
+		c.mu.Unlock()
+		polled := c.member.TryDrain()
+		c.mu.Lock()
+		if !polled || c.readerNeeded && gauge.Runnable() > 4*runtime.GOMAXPROCS(0) {
+			elapsed /= 8
+		}
+	}
+	c.age += elapsed
+	c.silence += elapsed
+	c.listen()
+	if c.revokeStall += elapsed; c.revoking.Len() == 0 {
+		c.revokeStall = 0
+	}
+
+	// The last sign of life was noted up to a tick late, and so is its absence.
+	switch limit := timeout - 3*period; {
+	case c.silence >= limit:
+		c.lose(fmt.Errorf("nothing came from it for PeerTimeout (%v): it is frozen, or the path is cut", timeout))
+	case c.revokeStall >= limit+3*period,
+		c.revoking.Len() > 0 && (c.age-(*c.revoking.At(0)).revokedAt)/maxRevokeTimeouts >= timeout:
+		c.lose(errors.New("it did not give back a revoked lease in time"))
+	default:
+		c.beat(period)
+	}
+	c.unlock()
+}
+
+// listen counts any inbound progress as life.
+func (c *Conn) listen() {
+	if c.link != nil {
+		if n := c.link.Received(); n != c.linkBytes {
+			c.linkBytes, c.heard = n, true
+		}
+	}
+	if c.heard {
+		c.heard, c.silence = false, 0
+	}
+}
+
+func (c *Conn) beat(period time.Duration) {
+	interval := c.pace / beatsPerTimeout
+	if c.quiet += period; c.spoke {
+		c.quiet = 0
+	}
+	if c.sinceNotice += period; c.draining > 0 && c.sinceNotice >= interval && c.control.Len() == 0 {
+		c.sinceNotice = 0
+		c.tell(wire.Frame{Kind: wire.Draining})
+	}
+	if c.quiet >= interval {
+		c.quiet, c.pingDue = 0, true
+	}
+	c.pump()
+	c.spoke = false
+}

@@ -1,0 +1,116 @@
+package conn
+
+import (
+	"context"
+	"io"
+
+	"github.com/verbena-rdma/verbena/internal/mem"
+	"github.com/verbena-rdma/verbena/internal/wire"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// Recv returns the next message in a region that the caller frees.
+func (c *Conn) Recv(ctx context.Context) (mem.Local, error) {
+	if err := ctx.Err(); err != nil {
+		return mem.Local{}, err
+	}
+	c.mu.Lock()
+	for {
+		err := c.awaitMessage(ctx)
+		if err == nil && c.inbox.Len() == 0 {
+			if err = c.takeOne(); err == nil {
+				c.pump() // it may have been an Ask, whose Grant is now due
+				continue
+			}
+		}
+		var region mem.Local
+		if err == nil {
+			region = c.inbox.Pop().region
+			c.received(region.Len())
+		}
+		c.leaveRecv()
+		if err == nil {
+			region.Adopt()
+		}
+		return region, err
+	}
+}
+
+// RecvInto copies the next message to p. If that is too small, it returns the
+// size and leaves the message.
+func (c *Conn) RecvInto(ctx context.Context, p []byte) (size int, err error) {
+	if err := ctx.Err(); err != nil {
+		return 0, err
+	}
+	c.mu.Lock()
+	for err == nil {
+		if err = c.awaitMessage(ctx); err != nil {
+			break
+		}
+		switch size = c.nextSize(); {
+		case size > len(p):
+			c.leaveRecv()
+			return size, io.ErrShortBuffer
+		case c.inbox.Len() > 0:
+			region := c.inbox.Pop().region
+			c.counters.BytesCopied += uint64(size)
+			c.received(size)
+			c.leaveRecv()
+			copy(p, region.Bytes())
+			return size, region.Free()
+		case c.backlog.At(0).kind != wire.Ask:
+			c.copyFromSlots(p[:size])
+			c.received(size)
+			c.leaveRecv()
+			return size, nil
+		}
+		err = c.takeOne()
+		c.pump()
+	}
+	c.leaveRecv()
+	return 0, err
+}
+
+func (c *Conn) nextSize() int {
+	if c.inbox.Len() > 0 {
+		return c.inbox.At(0).region.Len()
+	}
+	return c.backlog.At(0).size
+}
+
+// awaitMessage returns nil, with the lock held, once the connection is receivable.
+func (c *Conn) awaitMessage(ctx context.Context) (err error) {
+	var r *request
+	for err == nil {
+		if c.askedToLeave {
+			err = ErrClosed
+		} else if c.receivable() {
+			break
+		} else if c.state == ended {
+			err = c.cause
+		} else {
+			if r == nil {
+				r = c.newRequest(rdma.OpSend)
+			}
+			err = c.waitIn(ctx, &c.receivers, r)
+		}
+	}
+	if r != nil {
+		c.recycle(r)
+	}
+	return err
+}
+
+func (c *Conn) received(size int) {
+	c.account.Consume(size)
+	c.counters.Recvs++
+	c.counters.BytesReceived += uint64(size)
+}
+
+// leaveRecv passes the turn to the next receiver, and unlocks.
+func (c *Conn) leaveRecv() {
+	c.deliver()
+	c.pump()
+	c.releaseIfDrained()
+	c.unlock()
+}

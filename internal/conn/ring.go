@@ -1,0 +1,58 @@
+package conn
+
+import (
+	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/mem"
+	"github.com/verbena-rdma/verbena/internal/wire"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// A connection's own memory is 128 KiB, in cells of one frame each.
+const (
+	stagingCells = 14
+
+	firstStagingCell = credit.Slots // the receive slots come first
+	inlineCell       = firstStagingCell + stagingCells
+	wordsCell        = inlineCell + 1 // an atomic's result for each send queue entry, then the proof word
+	ringSize         = (wordsCell + 1) * wire.FrameSize
+
+	proofOffset = wordsCell*wire.FrameSize + 8*sendEntries
+)
+
+// ring is the registered memory that frames pass through.
+type ring struct {
+	hold  mem.Use
+	bytes []byte
+	addr  uint64
+	key   uint32
+}
+
+func (r *ring) open(a *mem.Allocator, d *mem.Domain) error {
+	region, err := a.AllocInternal(ringSize)
+	if err != nil {
+		return err
+	}
+	err = r.hold.Begin(region, true)
+	if err == nil {
+		r.bytes, r.addr = r.hold.Bytes(), region.Addr()
+		r.key, err = r.hold.Key(d)
+	}
+	_ = region.Free() // the hold keeps it until close
+	if err != nil {
+		r.close()
+	}
+	return err
+}
+
+func (r *ring) close() {
+	r.bytes = nil
+	r.hold.End()
+}
+
+func (r *ring) cell(i, n int) []byte { return r.bytes[i*wire.FrameSize:][:n] }
+
+func (r *ring) sge(offset, n int) rdma.SGE {
+	return rdma.SGE{Addr: r.addr + uint64(offset), Len: uint32(n), Key: r.key}
+}
+
+func wordOffset(entry uint32) int { return wordsCell*wire.FrameSize + 8*int(entry) }

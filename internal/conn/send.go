@@ -1,0 +1,211 @@
+package conn
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/mem"
+	"github.com/verbena-rdma/verbena/internal/wire"
+	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// maxStagedEager is the largest message that fits in the staging cells that
+// are certain to come free.
+const maxStagedEager = (stagingCells-controlCells-maxQuietStaged+1)*wire.MaxPayload - 4
+
+// Send sends the regions as one message. They are the caller's again when it
+// returns, unless the error matches engine.ErrInFlight.
+func (c *Conn) Send(ctx context.Context, src []mr.LocalMemoryRegion) error {
+	if sent, err := c.sendRegionAtOnce(ctx, src); sent || err != nil {
+		return err
+	}
+	r, _, err := c.submitRegions(ctx, src, false)
+	if err == nil {
+		_, err = c.await(ctx, r)
+	}
+	return err
+}
+
+// SendAsync is Send that returns once the message has its place in the window.
+func (c *Conn) SendAsync(ctx context.Context, src []mr.LocalMemoryRegion) *engine.Future {
+	sent, err := c.sendRegionAtOnce(ctx, src)
+	if sent {
+		return engine.Resolved(src[0].Len(), nil)
+	}
+	var f *engine.Future
+	if err == nil {
+		_, f, err = c.submitRegions(ctx, src, true)
+	}
+	if err != nil {
+		return engine.Resolved(0, err)
+	}
+	return f
+}
+
+// SendBytes sends p as one message, and never keeps it.
+func (c *Conn) SendBytes(ctx context.Context, p []byte) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if len(p) <= wire.MaxPayload {
+		c.mu.Lock()
+		if c.clearToSend(len(p)) {
+			copy(c.frameData(wire.Message, len(p)), p)
+			return c.sendAtOnce(len(p))
+		}
+		c.mu.Unlock()
+	}
+	r := c.newRequest(rdma.OpSend)
+	r.sources, r.size = append(r.sources, p), len(p)
+	if _, err := c.submitMessage(ctx, r, false); err != nil {
+		return err
+	}
+	_, err := c.await(ctx, r)
+	return err
+}
+
+// clearToSend reports whether a message of one frame can go out with no request.
+func (c *Conn) clearToSend(size int) bool {
+	return c.state == open && size <= c.maxMessageSize && !c.failNext &&
+		c.awaitingWindow.first == nil && c.messages.first == nil && c.transfers.first == nil &&
+		c.account.CanAdmit() && c.canSend(1, wire.HeaderSize+size, credit.Message)
+}
+
+// sendAtOnce posts the message that is in frameData's place, and unlocks.
+func (c *Conn) sendAtOnce(size int) error {
+	c.account.Admit(size)
+	c.sendFrame(&wire.Frame{Kind: wire.Message}, size)
+	c.counters.Sends++
+	c.counters.BytesSent += uint64(size)
+	c.counters.BytesCopied += uint64(size)
+	err := c.refusal
+	c.unlock()
+	return err
+}
+
+func (c *Conn) sendRegionAtOnce(ctx context.Context, src []mr.LocalMemoryRegion) (sent bool, err error) {
+	if err := ctx.Err(); err != nil || len(src) != 1 || src[0].Len() > wire.MaxPayload {
+		return false, err
+	}
+	size := src[0].Len()
+	c.mu.Lock()
+	if c.clearToSend(size) {
+		// The slow path reports whatever is wrong with the region.
+		if _, err := mem.Local(src[0]).CopyTo(c.frameData(wire.Message, size)); err == nil {
+			err = c.sendAtOnce(size)
+			return err == nil, err
+		}
+	}
+	c.mu.Unlock()
+	return false, nil
+}
+
+func (c *Conn) submitRegions(ctx context.Context, src []mr.LocalMemoryRegion, async bool) (*request, *engine.Future, error) {
+	r := c.newRequest(rdma.OpSend)
+	for _, region := range src {
+		u, err := c.hold(ctx, r, mem.Local(region), false)
+		if err != nil {
+			return nil, nil, c.refuse(r, err)
+		}
+		if region.Len() > 0 {
+			r.segments = append(r.segments, segment{addr: mem.Local(region).Addr(), len: region.Len()})
+			r.sources = append(r.sources, u.Bytes())
+			r.size += region.Len()
+		}
+	}
+	f, err := c.submitMessage(ctx, r, async)
+	return r, f, err
+}
+
+// submitMessage waits for the window and queues r. After an error, r is gone.
+func (c *Conn) submitMessage(ctx context.Context, r *request, async bool) (*engine.Future, error) {
+	if r.size > c.maxMessageSize {
+		return nil, c.refuse(r, fmt.Errorf("%w: it has %d bytes and this connection allows %d; split it, or raise Config.MaxMessageSize at both ends",
+			ErrMessageTooLarge, r.size, c.maxMessageSize))
+	}
+	c.mu.Lock()
+	err := c.admitMessage(ctx, r)
+	if err == nil && !c.isEager(r.size) {
+		// Registering or copying may take long. It comes after admission so that
+		// blocked senders hold no memory of ours.
+		c.mu.Unlock()
+		copied := c.prepareParts(r)
+		c.mu.Lock()
+		c.counters.BytesCopied += uint64(copied)
+		if err = c.refusal; err != nil {
+			c.account.Refund(r.size)
+		}
+	}
+	if err != nil {
+		c.unlock()
+		return nil, c.refuse(r, err)
+	}
+	f := c.enqueue(r, &c.messages, async)
+	c.unlock()
+	return f, nil
+}
+
+func (c *Conn) isEager(size int) bool {
+	if c.sq.inline >= wire.FrameSize {
+		return size <= wire.MaxEager
+	}
+	return size <= maxStagedEager
+}
+
+// postMessages sends queued messages in order, each after the transfers that
+// were queued before it.
+func (c *Conn) postMessages() {
+	for r := c.messages.first; r != nil; r = c.messages.first {
+		if t := c.transfers.first; t != nil && t.order < r.order {
+			return
+		}
+		if c.isEager(r.size) {
+			if !c.postEager(r) {
+				return
+			}
+		} else if !c.postAsk(r) {
+			return
+		}
+	}
+}
+
+// postEager posts all of a message's frames or none, so that a message is
+// never left half sent.
+func (c *Conn) postEager(r *request) bool {
+	f, frames := wire.Frame{Kind: wire.Message}, 1
+	if r.size > wire.MaxPayload {
+		f = wire.Frame{Kind: wire.Begin, Size: uint64(r.size)}
+		frames = (r.size + wire.Begin.DataOffset() - wire.HeaderSize + wire.MaxPayload - 1) / wire.MaxPayload
+	}
+	if !c.canSend(frames, min(wire.HeaderSize+r.size, wire.FrameSize), credit.Message) {
+		return false
+	}
+	c.messages.remove(r)
+	r.stage = committed
+	for left := r.size; frames > 0; frames-- {
+		n := min(left, wire.FrameSize-f.Kind.DataOffset())
+		r.copyOut(c.frameData(f.Kind, n))
+		c.sendFrame(&f, n)
+		f, left = wire.Frame{Kind: wire.More}, left-n
+	}
+	c.counters.BytesCopied += uint64(r.size)
+	if c.state < ending && !r.doomed { // otherwise the teardown fails it
+		c.finish(r, nil)
+	}
+	return true
+}
+
+// copyOut fills dst with the message's next bytes.
+func (r *request) copyOut(dst []byte) {
+	for len(dst) > 0 {
+		src := &r.sources[r.source]
+		n := copy(dst, *src)
+		dst, *src = dst[n:], (*src)[n:]
+		if len(*src) == 0 {
+			r.source++
+		}
+	}
+}

@@ -1,0 +1,201 @@
+package conn
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/lease"
+	"github.com/verbena-rdma/verbena/internal/wire"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+const (
+	sendEntries = 128
+	// One less, because some devices double their memory to keep a spare entry.
+	sendDepth = sendEntries - 1
+
+	// Each kind of work leaves entries to the more urgent kinds.
+	transferDepth = sendDepth - 24
+	messageDepth  = sendDepth - 8
+
+	// A control frame waits behind at most this many bytes of reads and writes.
+	pieceSize        = 1 << 20
+	maxBytesInFlight = 4 * pieceSize
+
+	// Only a completion frees entries, so one is asked for before any of these
+	// is exceeded. What may then stay in use is too little to block anything.
+	maxQuietEntries = 32
+	maxQuietStaged  = 3
+
+	// Staging cells that messages leave to control frames.
+	controlCells = 2
+
+	// maxControlBacklog is more than a peer that keeps to the limits can cause.
+	maxControlBacklog = 2*lease.MaxLive + 4*credit.WindowMessages
+)
+
+// sendEntry is one work request on the main send queue.
+type sendEntry struct {
+	request  *request
+	lease    *Lease // whose window it binds or invalidates
+	bytes    int32
+	staged   bool
+	signaled bool
+	done     bool
+}
+
+// sendQueue counts the main send queue, which is never overrun.
+type sendQueue struct {
+	entries    [sendEntries]sendEntry
+	head, tail uint32
+	bytes      int
+	inline     int // the largest request that the device copies while it is posted
+	maxSGE     int
+
+	staged, nextStaging int
+
+	quietEntries, quietStaged int // since the last signalled request
+
+	one     [1]rdma.SendRequest
+	oneSGE  [1]rdma.SGE
+	chain   *chain
+	binding rdma.Binding
+}
+
+func (q *sendQueue) len() int { return int(q.tail - q.head) }
+
+// push books the entry that w will take, and gives w its ID and Signaled flag.
+func (c *Conn) push(w *rdma.SendRequest, e sendEntry) {
+	q := &c.sq
+	q.bytes += int(e.bytes)
+	q.quietEntries++
+	if e.staged {
+		q.staged++
+		q.quietStaged++
+	}
+	if e.signaled || q.quietEntries == maxQuietEntries || q.quietStaged == maxQuietStaged {
+		e.signaled, q.quietEntries, q.quietStaged = true, 0, 0
+		w.Flags |= rdma.Signaled
+	}
+	index := q.tail % sendEntries
+	q.entries[index] = e
+	q.tail++
+	w.ID = c.member.ID(idMainSend | index)
+}
+
+func (c *Conn) post(qp *rdma.QP, ws []rdma.SendRequest) {
+	if _, err := qp.PostSend(ws); err != nil {
+		c.lose(err)
+	}
+	c.unflushed = c.link != nil
+}
+
+// retire handles the completion of an entry, which stands for the unsignalled
+// ones before it. On iWARP it may overtake an earlier read, so the signalled
+// ones wait for their own.
+func (c *Conn) retire(index uint32) {
+	q := &c.sq
+	q.entries[index].done = true
+	for i := q.head % sendEntries; i != index; i = (i + 1) % sendEntries {
+		if e := &q.entries[i]; !e.signaled {
+			e.done = true
+		}
+	}
+	for q.head != q.tail && q.entries[q.head%sendEntries].done {
+		i := q.head % sendEntries
+		e := q.entries[i]
+		q.entries[i] = sendEntry{}
+		q.head++
+		q.bytes -= int(e.bytes)
+		if e.staged {
+			q.staged--
+		}
+		if e.lease != nil {
+			c.keyWorkDone(e.lease)
+		} else if r := e.request; r != nil {
+			if r.posted--; r.posted == 0 && r.list == nil {
+				if r.op == rdma.OpCompareAndSwap || r.op == rdma.OpFetchAdd {
+					r.result = binary.NativeEndian.Uint64(c.ring.bytes[wordOffset(i):])
+				}
+				c.finish(r, nil)
+			}
+		}
+	}
+}
+
+// canSend reports whether n frames, none larger than size, can be posted now.
+func (c *Conn) canSend(n, size int, class credit.Class) bool {
+	depth, cells := messageDepth, stagingCells-controlCells
+	if class == credit.Control {
+		depth, cells = sendDepth, stagingCells
+	}
+	return c.state < ending && c.account.CanSend(n, class) && c.sq.len()+n <= depth &&
+		(size <= c.sq.inline || c.sq.staged+n <= cells)
+}
+
+func (c *Conn) cellFor(size int) int {
+	if size <= c.sq.inline {
+		return inlineCell
+	}
+	return firstStagingCell + c.sq.nextStaging
+}
+
+// frameData returns the place for the n bytes of data in the next frame.
+func (c *Conn) frameData(kind wire.Kind, n int) []byte {
+	offset := kind.DataOffset()
+	return c.ring.cell(c.cellFor(offset+n), offset+n)[offset:]
+}
+
+// sendFrame posts f, whose n bytes of data are already in frameData's place.
+func (c *Conn) sendFrame(f *wire.Frame, n int) {
+	q := &c.sq
+	size := f.Kind.DataOffset() + n
+	cell := c.cellFor(size)
+	f.Returns = c.account.Send()
+	f.PutHead(c.ring.cell(cell, size))
+	c.pingDue, c.spoke = false, true
+
+	q.oneSGE[0] = c.ring.sge(cell*wire.FrameSize, size)
+	q.one[0] = rdma.SendRequest{Op: rdma.OpSend, SGEs: q.oneSGE[:]}
+	if cell == inlineCell {
+		q.one[0].Flags = rdma.Inline
+	} else {
+		q.nextStaging = (q.nextStaging + 1) % stagingCells
+	}
+	c.push(&q.one[0], sendEntry{staged: cell != inlineCell})
+	c.post(c.main, q.one[:])
+}
+
+// tell queues a control frame, which passes messages and transfers that wait.
+func (c *Conn) tell(f wire.Frame) {
+	if c.control.Len() == maxControlBacklog {
+		c.breach(fmt.Errorf("it leaves %d answers unread", maxControlBacklog))
+		return
+	}
+	c.control.Push(f)
+}
+
+func (c *Conn) postControl() {
+	for c.control.Len() > 0 {
+		next := c.control.At(0)
+		if !c.canSend(1, next.Kind.DataOffset()+len(next.Data), credit.Control) {
+			return
+		}
+		f := c.control.Pop()
+		c.sendFrame(&f, copy(c.frameData(f.Kind, len(f.Data)), f.Data))
+	}
+}
+
+// postUpdate returns credit that no other frame has carried.
+func (c *Conn) postUpdate() {
+	if !c.pingDue && !c.account.UpdateDue() {
+		if c.account.PeerIsBlocked() {
+			c.catchUpIn(blockedPeerDelay)
+		}
+		return
+	}
+	if c.canSend(1, wire.HeaderSize, credit.Control) {
+		c.sendFrame(&wire.Frame{Kind: wire.Ping}, 0)
+	}
+}

@@ -1,0 +1,127 @@
+package handshake
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+// exchange reads and writes records. It never reads past one, because the
+// socket may go on to carry the connection.
+type exchange struct {
+	sock net.Conn
+	err  error // the first failure of the socket or of an encoding; nothing works after it
+}
+
+// within runs step, and breaks off its socket calls when ctx or the timeout ends.
+func (x *exchange) within(ctx context.Context, timeout time.Duration, step func(context.Context) error) error {
+	limited, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	stop := context.AfterFunc(limited, x.interrupt)
+	err := step(limited)
+	switch {
+	case stop():
+		return err
+	case ctx.Err() != nil:
+		return ctx.Err()
+	}
+	return fmt.Errorf("the peer did not finish the handshake within %v: is it a Verbena program, with TLS at both ends or neither? (%w)",
+		timeout, os.ErrDeadlineExceeded)
+}
+
+func (x *exchange) interrupt() {
+	if x.sock.SetDeadline(time.Unix(1, 0)) != nil {
+		_ = x.sock.Close()
+	}
+}
+
+func (x *exchange) fail(err error) error {
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		err = errors.New("the peer hung up during the handshake: is it a Verbena program, with TLS at both ends or neither?")
+	}
+	if x.err == nil {
+		x.err = err
+	}
+	return x.err
+}
+
+func (x *exchange) write(b []byte) {
+	if x.err != nil {
+		return
+	}
+	if _, err := x.sock.Write(b); err != nil {
+		_ = x.fail(err)
+	}
+}
+
+func (x *exchange) sendHello(h wire.Hello) error {
+	x.write(append([]byte(wire.Magic), h.Encode()...))
+	return x.err
+}
+
+func (x *exchange) sendOffer(o wire.Offer) { x.write(o.Encode()) }
+
+func (x *exchange) sendRefusal(why error) { x.sendOffer(wire.Offer{Refusal: why.Error()}) }
+
+func (x *exchange) readHello() (wire.Hello, error) {
+	// A stranger is turned away at its first wrong byte.
+	var magic [len(wire.Magic)]byte
+	for got := 0; got < len(magic); {
+		n, err := x.sock.Read(magic[got:])
+		if got += n; !strings.HasPrefix(wire.Magic, string(magic[:got])) {
+			return wire.Hello{}, x.fail(fmt.Errorf("the peer is not Verbena: it began with %q; check the address, and use TLS at both ends or neither", magic[:got]))
+		}
+		if err != nil {
+			return wire.Hello{}, x.fail(fmt.Errorf("no Verbena hello came from the peer: %w", err))
+		}
+	}
+	return read(x, wire.DecodeHello)
+}
+
+// readOffer turns the peer's refusal into an error, which leaves x usable.
+func (x *exchange) readOffer() (wire.Offer, error) {
+	o, err := read(x, wire.DecodeOffer)
+	if err == nil && o.Refusal != "" {
+		err = fmt.Errorf("at the peer: %s", o.Refusal)
+	}
+	return o, err
+}
+
+func read[R wire.Hello | wire.Offer](x *exchange, decode func([]byte) (R, error)) (record R, err error) {
+	if x.err != nil {
+		return record, x.err
+	}
+	var prefix [2]byte
+	if _, err := io.ReadFull(x.sock, prefix[:]); err != nil {
+		return record, x.fail(err)
+	}
+	n, err := wire.RecordLen(prefix)
+	if err != nil {
+		return record, x.fail(err)
+	}
+	b := make([]byte, n)
+	if _, err := io.ReadFull(x.sock, b); err != nil {
+		return record, x.fail(err)
+	}
+	if record, err = decode(b); err != nil {
+		return record, x.fail(err)
+	}
+	return record, nil
+}
+
+// Host returns a digest that is equal for processes that may be able to share
+// memory: those of one user, in one network namespace, since one boot.
+func Host() []byte {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	namespace, _ := os.Readlink("/proc/self/ns/net")
+	sum := sha256.Sum256(fmt.Appendf(boot, "%s %d", namespace, os.Geteuid()))
+	return sum[:16]
+}

@@ -1,0 +1,238 @@
+// Package handshake turns a socket into an agreed connection: the two hellos,
+// and then an attempt at each transport that both sides allow until one works.
+package handshake
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+// MinPeerTimeout bounds how often a peer can ask for heartbeats.
+const MinPeerTimeout = 10 * time.Millisecond
+
+// Path is one side of an attempt to use a transport.
+type Path interface {
+	// Offer returns what the peer needs. On the listener it follows Connect.
+	Offer() wire.Offer
+	// Connect takes the peer's offer, and does not wait for the peer.
+	Connect(peer wire.Offer) error
+	// Prove returns nil once the path carries traffic. For TCP it takes over the socket.
+	Prove(ctx context.Context) error
+	// Discard frees a path that will not be used.
+	Discard()
+}
+
+// Side is one end of a handshake.
+type Side[P Path] struct {
+	Socket net.Conn
+	Dialer bool
+	Hello  wire.Hello
+	// Missing explains the transports that this side would have preferred, but
+	// left out of its hello.
+	Missing error
+	// HelloTimeout bounds the wait for the peer's hello, and Timeout all the rest.
+	HelloTimeout, Timeout time.Duration
+	// Admit, if set, may refuse a dialler whose hello is valid.
+	Admit func() error
+	// Open spends the first device resources, and is called only after a valid hello.
+	Open func(t wire.Transport, peer wire.Hello) (P, error)
+}
+
+// Result is a handshake that succeeded.
+type Result[P Path] struct {
+	Path      P
+	Transport wire.Transport
+	// Passed holds, for each transport that was tried first, why it was not used.
+	Passed map[wire.Transport]error
+	Peer   wire.Hello
+}
+
+// Run does this side's part. It leaves the socket open, even on failure.
+func (s *Side[P]) Run(ctx context.Context) (res Result[P], err error) {
+	x := &exchange{sock: s.Socket}
+	err = x.within(ctx, s.HelloTimeout, func(context.Context) (err error) {
+		res.Peer, err = s.greet(x)
+		return err
+	})
+	if err != nil {
+		return res, err
+	}
+	found := false
+	err = x.within(ctx, s.Timeout, func(ctx context.Context) error {
+		err := s.choose(ctx, x, &res)
+		found = err == nil
+		return err
+	})
+	if err == nil && res.Transport == wire.TCP {
+		err = res.Path.Prove(ctx)
+	}
+	if err != nil && found {
+		res.Path.Discard()
+	}
+	return res, err
+}
+
+// greet exchanges hellos. The listener answers even a dialler that it refuses,
+// so that the reason reaches the person who can act on it.
+func (s *Side[P]) greet(x *exchange) (wire.Hello, error) {
+	ours := s.Hello
+	ours.Oldest, ours.Newest = wire.Version, wire.Version
+	if s.Dialer {
+		if err := x.sendHello(ours); err != nil {
+			return wire.Hello{}, err
+		}
+	}
+	peer, err := x.readHello()
+	if err != nil {
+		return peer, err
+	}
+	err = check(ours, peer)
+	if s.Dialer {
+		return peer, err
+	}
+	if err == nil && s.Admit != nil {
+		if err = s.Admit(); err != nil {
+			ours.Refusal = err.Error()
+		}
+	} else if s.Missing != nil && len(common(ours, peer)) == 0 {
+		ours.Refusal = s.Missing.Error()
+	}
+	return peer, errors.Join(err, x.sendHello(ours))
+}
+
+func check(ours, peer wire.Hello) error {
+	switch {
+	case peer.Oldest > wire.Version || peer.Newest < wire.Version:
+		return fmt.Errorf("the peer speaks protocol versions %d to %d and this side speaks version %d; upgrade the older one",
+			peer.Oldest, peer.Newest, wire.Version)
+	case len(common(ours, peer)) == 0:
+		err := fmt.Errorf("no transport in common: this side offers %v and the peer %v; allow one at both ends in Config.Transports or VERBENA_TRANSPORTS",
+			ours.Transports, peer.Transports)
+		if peer.Refusal != "" {
+			err = fmt.Errorf("%w (the peer says: %s)", err, peer.Refusal)
+		}
+		return err
+	case peer.Refusal != "":
+		return fmt.Errorf("the peer refused the connection: %s", peer.Refusal)
+	case peer.ID == ours.ID || peer.MaxMessageSize <= 0 || peer.PeerTimeout < MinPeerTimeout:
+		return errors.New("the peer's hello has an impossible ID, message size or timeout")
+	}
+	return nil
+}
+
+// common lists the transports that both allow, in the order of the first.
+func common(first, second wire.Hello) (both []wire.Transport) {
+	for _, t := range first.Transports {
+		if slices.Contains(second.Transports, t) && !slices.Contains(both, t) {
+			both = append(both, t)
+		}
+	}
+	return both
+}
+
+var errOtherHost = errors.New("the peer is on another host, in another network namespace, or runs as another user")
+
+// choose tries the transports in the dialler's order.
+func (s *Side[P]) choose(ctx context.Context, x *exchange, res *Result[P]) error {
+	order := common(res.Peer, s.Hello)
+	if s.Dialer {
+		order = common(s.Hello, res.Peer)
+	}
+	res.Passed = map[wire.Transport]error{}
+	var reasons []error
+	for _, t := range order {
+		why := errOtherHost
+		if t != wire.SHM || slices.Equal(s.Hello.Host, res.Peer.Host) {
+			res.Path, why = s.attempt(ctx, x, t, res.Peer)
+		}
+		if why == nil {
+			res.Transport = t
+			return nil
+		}
+		res.Passed[t] = why
+		reasons = append(reasons, fmt.Errorf("%v: %w", t, why))
+		if x.err != nil {
+			return x.err
+		}
+	}
+	return fmt.Errorf("no transport worked: %w", errors.Join(reasons...))
+}
+
+// attempt keeps the two sides in step: either both have a path at its end, or neither.
+func (s *Side[P]) attempt(ctx context.Context, x *exchange, t wire.Transport, peer wire.Hello) (path P, err error) {
+	var theirs wire.Offer
+	if !s.Dialer {
+		if theirs, err = x.readOffer(); err != nil {
+			return path, err
+		}
+	}
+	if path, err = s.Open(t, peer); err != nil {
+		x.sendRefusal(err)
+		return path, err
+	}
+	defer func() {
+		if err != nil {
+			path.Discard()
+		}
+	}()
+
+	var failure error
+	if s.Dialer {
+		x.sendOffer(path.Offer())
+		if theirs, err = x.readOffer(); err != nil {
+			return path, err
+		}
+		failure = path.Connect(theirs)
+	} else {
+		if err = path.Connect(theirs); err != nil {
+			x.sendRefusal(err)
+			return path, err
+		}
+		x.sendOffer(path.Offer())
+	}
+	if t == wire.TCP { // the socket has proved itself
+		return path, errors.Join(failure, x.err)
+	}
+	return path, prove(ctx, x, path, failure)
+}
+
+// prove runs the probe and exchanges verdicts. A refusal cuts the probe short.
+func prove(ctx context.Context, x *exchange, path Path, failure error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	reader := exchange{sock: x.sock}
+	verdict := make(chan error, 1)
+	go func() {
+		_, err := reader.readOffer()
+		if err != nil {
+			cancel()
+		}
+		verdict <- err
+	}()
+	if failure == nil {
+		failure = path.Prove(ctx)
+	}
+	cutShort := ctx.Err() != nil
+	if failure != nil {
+		x.sendRefusal(failure)
+	} else {
+		x.sendOffer(wire.Offer{})
+	}
+	if x.err != nil {
+		x.interrupt()
+	}
+	theirs := <-verdict
+	if x.err == nil {
+		x.err = reader.err
+	}
+	if theirs != nil && (failure == nil || cutShort) {
+		return theirs
+	}
+	return errors.Join(failure, x.err)
+}

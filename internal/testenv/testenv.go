@@ -1,0 +1,122 @@
+// Package testenv holds what the tests of the runtime and the packages above it share.
+//
+// They run on the tcp and shm transports, or on verbs alone if VERBENA_TEST_DEVICE
+// names a device of the kernel's. They then fail if it is missing.
+package testenv
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"os"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// Patience bounds any wait that should end. It is long because the lab is slow.
+const Patience = time.Minute
+
+// Device returns the kernel device that the tests were asked to use, or "".
+func Device() string {
+	if d := os.Getenv("VERBENA_TEST_DEVICE"); d != "soft0" {
+		return d
+	}
+	return ""
+}
+
+// Configs returns a config for each transport under test.
+func Configs() []runtime.Config {
+	if d := Device(); d != "" {
+		return []runtime.Config{{Transports: []runtime.Transport{runtime.Verbs}, Device: d}}
+	}
+	return Software()
+}
+
+// Software returns a config for each transport that faults can be injected in.
+func Software() []runtime.Config {
+	return []runtime.Config{{Transports: []runtime.Transport{runtime.TCP}}, {Transports: []runtime.Transport{runtime.SHM}}}
+}
+
+// Each runs test once for each of Configs.
+func Each(t *testing.T, test func(t *testing.T, cfg runtime.Config)) { each(t, Configs(), test) }
+
+// EachSoftware runs test once for each of Software.
+func EachSoftware(t *testing.T, test func(t *testing.T, cfg runtime.Config)) {
+	each(t, Software(), test)
+}
+
+func each(t *testing.T, configs []runtime.Config, test func(*testing.T, runtime.Config)) {
+	for _, cfg := range configs {
+		t.Run(string(cfg.Transports[0]), func(t *testing.T) { test(t, cfg) })
+	}
+}
+
+// Main runs a package's tests, and fails if they leave a goroutine behind.
+// Those that were running before, such as the default pool of ants, do not count.
+func Main(m *testing.M) {
+	goleak.VerifyTestMain(m, goleak.IgnoreCurrent())
+}
+
+// Context ends with the test, or after Patience.
+func Context(t testing.TB) context.Context { return Within(t, Patience) }
+
+// Within returns a context that ends after d.
+func Within(t testing.TB, d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), d)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// Check stops the test at an error.
+func Check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// WantError stops the test unless err matches want.
+func WantError(t testing.TB, err, want error) {
+	t.Helper()
+	if !errors.Is(err, want) {
+		t.Fatalf("got error %v, want %v", err, want)
+	}
+}
+
+// Eventually stops the test unless cond becomes true within Patience.
+func Eventually(t testing.TB, what string, cond func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(Patience); !cond(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
+
+// Pattern returns n bytes that depend on the seed.
+func Pattern(seed uint64, n int) []byte {
+	b := make([]byte, n+8)
+	rng := rand.NewPCG(seed, 0)
+	for i := 0; i < n; i += 8 {
+		v := rng.Uint64()
+		for j := range 8 {
+			b[i+j] = byte(v >> (8 * j))
+		}
+	}
+	return b[:n:n]
+}
+
+// Region returns a copy of data in rt's memory, which is freed when the test ends.
+func Region(t testing.TB, rt *runtime.Runtime, data []byte) mr.LocalMemoryRegion {
+	t.Helper()
+	r, err := rt.Alloc(len(data))
+	Check(t, err)
+	t.Cleanup(func() { _ = r.Free() })
+	copy(r.Bytes(), data)
+	return r
+}

@@ -1,0 +1,156 @@
+package runtime
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	goruntime "runtime"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/verbena-rdma/verbena/internal/conn"
+	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/pollers"
+)
+
+var (
+	// ErrClosed is the error of a call on something that was closed, and of a
+	// request on a connection that the peer closed. It matches [net.ErrClosed].
+	ErrClosed = conn.ErrClosed
+	// ErrPeerLost means that the connection ended without a Close: the peer died,
+	// froze, was cut off or broke the protocol, or a request failed in the device.
+	ErrPeerLost = conn.ErrPeerLost
+	// ErrMessageTooLarge means that a message is over either side's MaxMessageSize.
+	ErrMessageTooLarge = conn.ErrMessageTooLarge
+	// ErrInFlight means that a call returned while its request was still running.
+	ErrInFlight = pollers.ErrInFlight
+)
+
+// Runtime owns devices, registered memory and connections. One is enough for a process.
+type Runtime struct {
+	env *conn.Env
+	log *zap.Logger
+
+	// ctx ends at Close, and with it every listener and handshake.
+	ctx    context.Context
+	cancel context.CancelFunc
+	mu     sync.Mutex // orders tasks.Add before the end of ctx
+	tasks  sync.WaitGroup
+
+	closeOnce sync.Once
+}
+
+// New returns a runtime. It opens devices as connections need them.
+func New(cfg Config) (*Runtime, error) {
+	if goruntime.GOOS != "linux" {
+		return nil, fmt.Errorf("verbena: it runs only on Linux: %w", errors.ErrUnsupported)
+	}
+	resolved, err := cfg.resolve()
+	if err != nil {
+		return nil, err
+	}
+	env, err := conn.NewEnv(resolved)
+	if err != nil {
+		return nil, err
+	}
+	rt := &Runtime{env: env, log: resolved.Log}
+	rt.ctx, rt.cancel = context.WithCancel(context.Background())
+	return rt, nil
+}
+
+// beginTask reports whether the runtime is open. If so, Close waits for tasks.Done.
+func (rt *Runtime) beginTask() bool {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.ctx.Err() != nil {
+		return false
+	}
+	rt.tasks.Add(1)
+	return true
+}
+
+// Dial connects to a [Listener] at a TCP address, such as "host:7471". It does
+// not wait for the peer to call Accept. Once it has returned, ctx has no effect.
+func (rt *Runtime) Dial(ctx context.Context, addr string) (*Conn, error) {
+	return rt.connect(ctx, addr, func(ctx context.Context) (conn.Socket, error) {
+		// Heartbeats do the work of keep-alives.
+		sock, err := (&net.Dialer{KeepAlive: -1}).DialContext(ctx, "tcp", addr)
+		return conn.Socket{Conn: sock, Dialer: true, Exclusive: true}, err
+	})
+}
+
+// Client is Dial on the caller's socket, which may speak TLS. It owns c from
+// now on, and closes it if it fails.
+func (rt *Runtime) Client(ctx context.Context, c net.Conn) (*Conn, error) {
+	if c == nil {
+		return nil, errors.New("verbena: Client needs a connected socket, not nil")
+	}
+	result, err := rt.connect(ctx, fmt.Sprint(c.RemoteAddr()), func(context.Context) (conn.Socket, error) {
+		return conn.Socket{Conn: c, Dialer: true}, nil
+	})
+	if err != nil {
+		_ = c.Close()
+	}
+	return result, err
+}
+
+func (rt *Runtime) connect(ctx context.Context, addr string, open func(context.Context) (conn.Socket, error)) (*Conn, error) {
+	if !rt.beginTask() {
+		return nil, ErrClosed
+	}
+	defer rt.tasks.Done()
+	either, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(rt.ctx, cancel)()
+
+	var c *conn.Conn
+	sock, err := open(either)
+	if err == nil {
+		c, err = rt.env.Establish(either, sock)
+	}
+	switch {
+	case err == nil:
+		return (*Conn)(c), nil
+	case ctx.Err() != nil:
+		err = ctx.Err()
+	case rt.ctx.Err() != nil:
+		err = ErrClosed
+	}
+	return nil, fmt.Errorf("verbena: connecting to %s: %w", addr, err)
+}
+
+// Alloc returns n zeroed bytes that work on every connection of the runtime.
+// The caller frees them. It never waits: at MaxMemory it returns [mr.ErrNoMemory].
+func (rt *Runtime) Alloc(n int) (mr.LocalMemoryRegion, error) {
+	r, err := rt.env.Heap.Alloc(n)
+	return mr.LocalMemoryRegion(r), rt.closedOr(err)
+}
+
+// Register makes a region of the caller's heap or mapped memory, without
+// copying it. buf is the caller's again once Free and then Settle have returned nil.
+func (rt *Runtime) Register(buf []byte) (mr.LocalMemoryRegion, error) {
+	r, err := rt.env.Heap.Register(buf)
+	return mr.LocalMemoryRegion(r), rt.closedOr(err)
+}
+
+func (rt *Runtime) closedOr(err error) error {
+	if err != nil && rt.ctx.Err() != nil {
+		return ErrClosed
+	}
+	return err
+}
+
+// Close closes every listener and connection, and waits as [Conn.Close] does.
+// Regions that are not yet freed stay readable.
+func (rt *Runtime) Close() (err error) {
+	rt.closeOnce.Do(func() {
+		rt.mu.Lock()
+		rt.cancel()
+		rt.mu.Unlock()
+		err = rt.env.Close()
+		rt.tasks.Wait()
+	})
+	return err
+}
