@@ -1,0 +1,85 @@
+//go:build linux && lab
+
+package mem
+
+import (
+	"os"
+	"os/exec"
+	"testing"
+
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// asNobody reports whether the test is running unprivileged, under a limit on
+// locked memory. If not, it runs it again that way: root is exempt from the limit.
+func asNobody(t *testing.T, limit string) bool {
+	const marker = "VERBENA_TEST_AS_NOBODY"
+	if os.Getenv(marker) != "" {
+		return true
+	}
+	self, err := os.Executable()
+	check(t, err)
+	cmd := exec.CommandContext(t.Context(), "prlimit", "--memlock="+limit,
+		"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", self, "-test.run=^"+t.Name()+"$")
+	cmd.Env = append(os.Environ(), marker+"=1")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Errorf("%v\n%s", err, out)
+	}
+	return false
+}
+
+func TestPinWithinTheUsualLimit(t *testing.T) {
+	if !asNobody(t, "8388608") {
+		return
+	}
+	var regions []Local
+	for range 2 {
+		d, application, reserve := newDomain(t), newAllocator(t, 0), newAllocator(t, 0)
+		first := len(regions)
+		for _, n := range []int{mib, 64, mib, 4096, 100, mib, 20 * kib} {
+			regions = append(regions, alloc(t, application, n))
+		}
+		for range 4 {
+			regions = append(regions, alloc(t, reserve, 128*kib))
+		}
+		for _, r := range regions[first:] {
+			mustPin(t, r, d)
+		}
+	}
+	freeAll(t, regions)
+}
+
+func TestPinBeyondTheLimit(t *testing.T) {
+	if !asNobody(t, "1048576") {
+		return
+	}
+	const most = 768 * kib
+	d := newDomain(t)
+	first, second := alloc(t, newAllocator(t, 0), most), alloc(t, newAllocator(t, 0), most)
+	mustPin(t, first, d)
+	_, err := pin(second, d)
+	wantErr(t, err, ErrNoMemory, "RLIMIT_MEMLOCK")
+	_, err = d.Register(second.Bytes(), rdma.RemoteRead)
+	wantErr(t, err, ErrNoMemory, "RLIMIT_MEMLOCK")
+
+	// An idle slab gives way, even another allocator's, and so does a buffer just freed.
+	check(t, first.Free())
+	mustPin(t, second, d)
+	check(t, second.Free())
+	a := newAllocator(t, 0)
+	for range 10 {
+		r := register(t, a, make([]byte, most))
+		mustPin(t, r, d)
+		check(t, r.Free())
+	}
+}
+
+func TestPinWithALimitOfZero(t *testing.T) {
+	if !asNobody(t, "0") {
+		return
+	}
+	r := alloc(t, newAllocator(t, 0), 1)
+	defer r.Free()
+	_, err := pin(r, newDomain(t))
+	wantErr(t, err, ErrNoMemory, "RLIMIT_MEMLOCK")
+}
