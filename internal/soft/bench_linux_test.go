@@ -13,8 +13,8 @@ import (
 // spinner drives an end as a waiter that never sleeps does.
 type spinner struct {
 	*end
-	send            []driver.SendRequest
-	recv            []driver.RecvRequest
+	send            [1]driver.SendRequest
+	recv            [1]driver.RecvRequest
 	into            [32]driver.Completion
 	sent, delivered int
 }
@@ -22,9 +22,12 @@ type spinner struct {
 const benchReceives = 48
 
 func newSpinner(e *end, size int) *spinner {
-	s := &spinner{end: e, send: []driver.SendRequest{send(e.memory(size).fill(1))}, recv: []driver.RecvRequest{{SGEs: e.memory(size).all()}}}
+	const apart = 4096 // so that the ends share no cache line
+	s, src, dst := &spinner{end: e}, e.memory(size+apart).fill(1), e.memory(size+apart)
+	s.send[0] = driver.SendRequest{Op: driver.OpSend, SGEs: []driver.SGE{src.sge(0, size)}}
+	s.recv[0].SGEs = []driver.SGE{dst.sge(0, size)}
 	for range benchReceives {
-		must(e.qp.PostRecv(s.recv))
+		must(e.qp.PostRecv(s.recv[:]))
 	}
 	return s
 }
@@ -38,7 +41,7 @@ func (s *spinner) post() {
 	if s.sent++; s.sent%16 == 0 {
 		r.Flags |= driver.Signaled
 	}
-	s.end.post(s.send...)
+	s.end.post(s.send[:]...)
 }
 
 // await polls until n messages have arrived.
@@ -50,7 +53,7 @@ func (s *spinner) await(n int) {
 			}
 			if c.Op == driver.DidRecv {
 				s.delivered++
-				must(s.qp.PostRecv(s.recv))
+				must(s.qp.PostRecv(s.recv[:]))
 			}
 		}
 		if s.link.polled == nil || polls%4096 == 0 {

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
@@ -45,12 +47,16 @@ type channel struct {
 	hot     []*Link
 	taken   []*Link // the storage of the previous list
 	debt    int
-	input   []byte // what sockets are read into
+	polling *completionQueue
+	into    []driver.Completion // what is left of its argument
+	input   []byte              // what sockets are read into
 
 	mu     sync.Mutex
 	links  map[int32]*Link
 	listed []*Link // cold links with work that no descriptor will announce
 	lastID int32
+
+	_ cpu.CacheLinePad
 }
 
 // channels maps descriptors to channels.
@@ -137,12 +143,14 @@ func (c *channel) list(l *Link) {
 	c.mu.Unlock()
 }
 
-// drive does a bounded amount of the links' work.
-func (c *channel) drive() {
+// drive does a bounded amount of the links' work for a Poll of cq, and returns
+// how many completions it put straight into into.
+func (c *channel) drive(cq *completionQueue, into []driver.Completion) int {
 	if c.attached.Load() == 0 {
-		return
+		return 0
 	}
 	c.driving.Lock()
+	c.polling, c.into = cq, into
 	for i := 0; i < len(c.hot); {
 		l := c.hot[i]
 		c.debt += l.fee
@@ -160,7 +168,10 @@ func (c *channel) drive() {
 	if len(c.hot) == 0 || c.debt >= scanDebt {
 		c.scan()
 	}
+	n := len(into) - len(c.into)
+	c.polling, c.into = nil, nil
 	c.driving.Unlock()
+	return n
 }
 
 // serve reads what l has received, and writes what it has to send.

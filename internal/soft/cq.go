@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
@@ -49,6 +51,8 @@ type completionQueue struct {
 	entries fifo[entry]
 	arming  arming
 	overran bool
+
+	_ cpu.CacheLinePad // queues are polled on different processors
 }
 
 var errOverrun = fmt.Errorf("the completion queue overran and lost entries; give it one for each slot of its queue pairs: %w", syscall.EOVERFLOW)
@@ -97,21 +101,26 @@ func (cq *completionQueue) disarm() {
 }
 
 func (cq *completionQueue) Poll(into []driver.Completion) (int, error) {
+	n := 0
 	if cq.channel != nil {
-		cq.channel.drive()
+		n = cq.channel.drive(cq, into)
 	}
 	if !cq.ready.Load() {
-		return 0, nil
+		return n, nil
 	}
+	return cq.take(into, n)
+}
+
+// take fills into from index n on.
+func (cq *completionQueue) take(into []driver.Completion, n int) (int, error) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if cq.overran && cq.entries.len() == 0 {
+	if cq.overran && cq.entries.len()+n == 0 {
 		return 0, errOverrun
 	}
-	n := min(len(into), cq.entries.len())
-	for i := range n {
+	for ; n < len(into) && cq.entries.len() > 0; n++ {
 		e := cq.entries.front()
-		into[i] = e.Completion
+		into[n] = e.Completion
 		e.slots.freed.Add(e.frees)
 		cq.entries.pop()
 	}

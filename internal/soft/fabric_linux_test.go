@@ -3,7 +3,6 @@ package soft
 import (
 	"bytes"
 	"testing"
-	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
@@ -20,8 +19,8 @@ func TestReceiverNotReady(t *testing.T) {
 	if a.next(driver.Success); !bytes.Equal(src.bytes, dst.bytes) {
 		t.Fatal("wrong bytes arrived")
 	}
-	for code, want := range map[uint8]time.Duration{0: 655360, 1: 10, 2: 20, 3: 30, 12: 640, 31: 491520} {
-		if got := rnrDelay(code); got != want*time.Microsecond {
+	for code, want := range map[uint8]int64{0: 655360, 1: 10, 2: 20, 3: 30, 12: 640, 31: 491520} {
+		if got := rnrDelay(code); got.Microseconds() != want {
 			t.Errorf("timer code %d is %v", code, got)
 		}
 	}

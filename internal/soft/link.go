@@ -45,6 +45,9 @@ type polledCarrier interface {
 type eagerCarrier interface {
 	// fill is flush without waking the peer.
 	fill() int
+	// room returns where packets may be built, and publish sends the first n bytes of it.
+	room() []byte
+	publish(n int)
 	// borrow places the payload that h lends.
 	borrow(h *packet.Header)
 	// unwatch spares the peer the doorbell.
@@ -55,7 +58,8 @@ type eagerCarrier interface {
 // all their completion queues must be on one channel. Its methods are safe for
 // concurrent use.
 type Link struct {
-	mu       *sync.Mutex
+	mu       *sync.Mutex // the fabric's, or own
+	own      sync.Mutex
 	attached bool       // false for the fabric's links
 	gid      driver.GID // by which queue pairs name the peer
 	carrier  carrier
@@ -106,7 +110,8 @@ func isLinkGID(gid driver.GID) bool { return string(gid[:len(linkPrefix)]) == li
 
 // newAttached returns a link that is not yet started, with the carrier that build gives it.
 func newAttached(build func(*Link) carrier) *Link {
-	l := &Link{mu: new(sync.Mutex), attached: true}
+	l := &Link{attached: true}
+	l.mu = &l.own
 	binary.BigEndian.PutUint64(l.gid[copy(l.gid[:], linkPrefix):], linkCount.Add(1))
 	l.halted.Store(true)
 	l.carrier = build(l)

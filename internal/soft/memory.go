@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
@@ -28,6 +30,8 @@ type grant struct {
 
 	mu    sync.Mutex
 	loans []recaller
+
+	_ cpu.CacheLinePad // every transfer writes state
 }
 
 // recaller is a permission for another process to read a grant's bytes.

@@ -83,7 +83,6 @@ func (o *Offer) Accept(ctx context.Context) (*Link, error) {
 			_ = c.Close() // nothing was sent
 			continue
 		}
-		defer unix.Close(fd)
 		return shareOver(c, pid, fd, false)
 	}
 }
@@ -135,12 +134,11 @@ func JoinShared(ctx context.Context, offered []byte) (*Link, error) {
 	if err != nil {
 		return nil, cannotShare(errors.Join(os.NewSyscallError("memfd_create", err), c.Close()))
 	}
-	defer unix.Close(fd)
 	if err = seal(fd); err == nil {
 		_, _, err = c.WriteMsgUnix(t.secret(), unix.UnixRights(fd), nil)
 	}
 	if err != nil {
-		return nil, cannotShare(errors.Join(err, c.Close()))
+		return nil, cannotShare(errors.Join(err, c.Close(), closeFD(fd)))
 	}
 	return shareOver(c, pid, fd, true)
 }
@@ -164,8 +162,9 @@ func mapSealed(fd int) ([]byte, error) {
 	return memory, os.NewSyscallError("mmap", err)
 }
 
-// shareOver makes a link of the memory behind fd. It closes c.
+// shareOver makes a link of the memory behind fd. It closes c and fd.
 func shareOver(c *net.UnixConn, pid, fd int, creator bool) (*Link, error) {
+	defer func() { _ = unix.Close(fd) }() // the mapping keeps the memory
 	bell, err := takeOver(c)
 	if err != nil {
 		return nil, cannotShare(err)

@@ -83,13 +83,18 @@ func (q *queuePair) PostSend(reqs []driver.SendRequest) (n int, err error) {
 	if q.attr.State < driver.StateRTS || q.kind == driver.DCTarget {
 		return 0, errNotSending
 	}
+	if q.canExpress(l) {
+		if n = q.sendExpress(l, reqs); n == len(reqs) {
+			return n, nil
+		}
+	}
 	first := q.sq.tail
 	for ; n < len(reqs); n++ {
 		if err = q.enqueue(&reqs[n]); err != nil {
 			break
 		}
 	}
-	if l != nil && l.failNext && n > 0 {
+	if l != nil && l.failNext && q.sq.tail > first {
 		l.failNext = false
 		q.sq.at(first).status = driver.LocalQPError
 	}
@@ -106,6 +111,13 @@ func (q *queuePair) PostSend(reqs []driver.SendRequest) (n int, err error) {
 		q.progress()
 	}
 	return n, err
+}
+
+func lengthOf(sges []driver.SGE) (n uint64) {
+	for i := range sges {
+		n += uint64(sges[i].Len)
+	}
+	return n
 }
 
 func (q *queuePair) check(s *driver.SendRequest, length uint64) error {
@@ -127,10 +139,7 @@ func (q *queuePair) check(s *driver.SendRequest, length uint64) error {
 }
 
 func (q *queuePair) enqueue(s *driver.SendRequest) error {
-	var length uint64
-	for i := range s.SGEs {
-		length += uint64(s.SGEs[i].Len)
-	}
+	length := lengthOf(s.SGEs)
 	if err := q.check(s, length); err != nil {
 		return err
 	}

@@ -30,7 +30,8 @@ func TestMain(m *testing.M) {
 	must(0, errors.Join(a.Close(), b.Close()))
 	before := resources()
 	code := m.Run()
-	if code == 0 && flag.Lookup("test.fuzz").Value.String() == "" {
+	// Fuzzing and profiling leave descriptors of their own.
+	if code == 0 && flag.Lookup("test.fuzz").Value.String()+flag.Lookup("test.cpuprofile").Value.String() == "" {
 		must(0, goleak.Find())
 		if after := resources(); after != before {
 			panic("descriptors or mappings leaked")

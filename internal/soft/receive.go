@@ -90,6 +90,11 @@ func (l *Link) parseGreeting(b []byte) int {
 func (l *Link) parseHeader(b []byte) int {
 	p := &l.rx
 	had := p.staged
+	if had == 0 {
+		if n := l.receiveExpress(b); n > 0 {
+			return n
+		}
+	}
 	if had > 0 || len(b) < packet.BaseSize {
 		b = p.stage[:had+copy(p.stage[had:], b)]
 	}

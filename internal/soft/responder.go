@@ -123,12 +123,8 @@ func (in *inbound) received() uint32 {
 }
 
 func (in *inbound) openReceive() {
-	var room uint64
-	for _, s := range in.sges {
-		room += uint64(s.Len)
-	}
 	in.next, in.rest, in.left, in.need = driver.SGE{}, in.sges, in.received(), driver.LocalWrite
-	if uint64(in.left) > room {
+	if uint64(in.left) > lengthOf(in.sges) {
 		in.failReceive(driver.LocalLengthError, packet.InvalidRequest)
 	} else if in.first.Service == packet.UD && !in.placeRouteHeader() {
 		in.failReceive(driver.LocalProtectionError, packet.OperationFailed)

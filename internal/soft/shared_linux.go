@@ -33,6 +33,13 @@ func attachShared(memory []byte, creator bool, fd, pid int) *Link {
 	})
 }
 
+func (s *shared) room() []byte { return s.ring.Room() }
+
+func (s *shared) publish(n int) {
+	crossWire()
+	s.ring.Publish(n)
+}
+
 func (s *shared) fill() (total int) {
 	l := s.link
 	s.collect()
@@ -47,8 +54,7 @@ func (s *shared) fill() (total int) {
 		l.gather(room)
 		n := len(l.out.bytes)
 		if n > 0 {
-			crossWire()
-			s.ring.Publish(n)
+			s.publish(n)
 		}
 		total += l.out.size()
 		ready := len(l.ready)
@@ -65,7 +71,7 @@ func (s *shared) flush() int {
 	if s.ring.Bell {
 		// If this fails, the bell is ringing already, or the peer is gone and epoll will say so.
 		s.ring.Bell = false
-		exchange(unix.SYS_SENDTO, s.fd, []byte{0})
+		_, _ = exchange(unix.SYS_SENDTO, s.fd, []byte{0})
 	}
 	if s.waiting() {
 		s.link.watchIfCold()
@@ -115,7 +121,7 @@ func (s *shared) receive(*channel) (total int) {
 
 func (s *shared) fired(hungUp bool) {
 	var rings [256]byte
-	exchange(unix.SYS_RECVFROM, s.fd, rings[:])
+	_, _ = exchange(unix.SYS_RECVFROM, s.fd, rings[:]) // only the wake-up matters
 	if hungUp {
 		s.link.mu.Lock()
 		s.gone = true

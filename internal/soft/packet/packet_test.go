@@ -114,11 +114,22 @@ func FuzzDecode(f *testing.F) {
 	for _, g := range golden {
 		f.Add(unhex(f, g.bytes))
 	}
+	f.Add(unhex(f, "01030201 00060504 09090807 00010000 ff"))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		var h Header
 		n, err := h.Decode(b)
 		if n > MaxSize {
 			t.Fatalf("a header of %d bytes", n)
+		}
+		whole := err == nil && n+int(h.Len) <= len(b)
+		p, plain := DecodePlain(b)
+		if plain != (whole && h.Kind == Send && h.Flags == 0 && h.Service == RC) {
+			t.Fatalf("%+v is plain: %v", h, plain)
+		}
+		if again := make([]byte, BaseSize); plain {
+			if PutPlain(again, p, h.Attempt); !bytes.Equal(again, b[:n]) || p != (Plain{h.Dest, h.Source, h.PSN, h.Len}) {
+				t.Fatalf("%x decodes as %+v", b[:n], p)
+			}
 		}
 		if err == nil && n <= len(b) && (h.Len > MaxPayload || !bytes.Equal(h.Append(nil), b[:n])) {
 			t.Fatalf("%x decodes as %+v", b[:n], h)
