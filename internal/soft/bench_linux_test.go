@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"crypto/rand"
 	"fmt"
 	"io"
 	"runtime"
@@ -113,7 +114,7 @@ func BenchmarkRoundTrip(b *testing.B) {
 
 func BenchmarkStream(b *testing.B) {
 	for _, name := range []string{"socket", "conn", "shared", "ring"} {
-		for _, size := range []int{80, 16 << 10, 64 << 10, 1 << 20} {
+		for _, size := range []int{80, 8 << 10, 16 << 10, 64 << 10, 1 << 20} {
 			b.Run(fmt.Sprintf("%s/%d", name, size), func(b *testing.B) {
 				from, to := linkers[name].pair(b)
 				sender, receiver := newSpinner(from, size), newSpinner(to, size)
@@ -123,6 +124,21 @@ func BenchmarkStream(b *testing.B) {
 			})
 		}
 	}
+	b.Run("plain socket/1048576", func(b *testing.B) {
+		c, peer := tcpPair()
+		defer c.Close()
+		src, dst := make([]byte, 1<<20), make([]byte, 1<<20)
+		must(rand.Read(src))
+		go func() {
+			defer peer.Close()
+			for err := error(nil); err == nil; {
+				_, err = io.ReadFull(peer, dst)
+			}
+		}()
+		for b.SetBytes(int64(len(src))); b.Loop(); {
+			must(c.Write(src))
+		}
+	})
 }
 
 // BenchmarkOwnCost is a round trip on one processor, with no cache line in transit.

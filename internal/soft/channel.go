@@ -36,12 +36,13 @@ const (
 // it needs attention, or hot, and then every Poll looks at it directly. No link
 // is hot while a queue is armed.
 type channel struct {
-	device   *device
-	events   *mailbox[driver.CQ] // busy while links are listed
-	epoll    *epoll
-	armed    atomic.Int32 // queues
-	attached atomic.Int32 // links
-	activity atomic.Uint64
+	device     *device
+	events     *mailbox[driver.CQ] // busy while links are listed
+	epoll      *epoll
+	armed      atomic.Int32 // queues
+	attached   atomic.Int32 // links
+	activity   atomic.Uint64
+	scanWanted atomic.Bool
 
 	driving sync.Mutex
 	hot     []*Link
@@ -165,7 +166,7 @@ func (c *channel) drive(cq *completionQueue, into []driver.Completion) int {
 	if c.events.busy.Load() {
 		c.visitListed()
 	}
-	if len(c.hot) == 0 || c.debt >= scanDebt {
+	if len(c.hot) == 0 || c.debt >= scanDebt || c.scanWanted.Load() {
 		c.scan()
 	}
 	n := len(into) - len(c.into)
@@ -180,6 +181,10 @@ func (c *channel) serve(l *Link) {
 		return
 	}
 	n := l.polled.receive(c)
+	if n > 0 && c.polling != nil && c.armed.Load() > 0 {
+		// A peer's reads and writes complete nothing here, and would leave the link cold for good.
+		c.polling.fireEarly()
+	}
 	if l.pending.Load() {
 		n += l.flush()
 	}
@@ -210,7 +215,9 @@ func (c *channel) visitListed() {
 
 // scan serves the cold links whose descriptors have fired.
 func (c *channel) scan() {
-	c.debt = 0
+	if c.debt = 0; c.scanWanted.Load() {
+		c.scanWanted.Store(false)
+	}
 	if len(c.hot) == 1 && c.attached.Load() == 1 && c.hot[0].eager == nil {
 		return // reading the only socket tells all that epoll could
 	}

@@ -93,6 +93,16 @@ func (cq *completionQueue) add(c *driver.Completion, s *slots, n uint64, solicit
 	return ok
 }
 
+// fireEarly gives the event of a queue that is armed for any completion, without one.
+func (cq *completionQueue) fireEarly() {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.arming == armedAny {
+		cq.disarm()
+		cq.channel.events.put(cq)
+	}
+}
+
 func (cq *completionQueue) disarm() {
 	if cq.arming != disarmed {
 		cq.arming = disarmed

@@ -234,8 +234,14 @@ func (l *Link) flush() (n int) {
 	return n
 }
 
-// Received grows with every byte that arrives.
-func (l *Link) Received() uint64 { return l.received.Load() }
+// Received grows with every byte that arrives. Whoever asks is judging whether
+// the peer lives, so the next Poll looks at every link, however quiet.
+func (l *Link) Received() uint64 {
+	if c := l.channel.Load(); c != nil {
+		c.scanWanted.Store(true)
+	}
+	return l.received.Load()
+}
 
 // Err says why the link broke, or is nil. It matches io.EOF if the peer closed
 // it, and net.ErrClosed after Close.

@@ -172,6 +172,31 @@ func TestManyLinksOnOneChannel(t *testing.T) {
 	}
 }
 
+func TestOneSidedTrafficWarmsALink(t *testing.T) {
+	a, b := linker(overShared).pair(t)
+	check(t, b.cq.Arm(false))
+	a.post(driver.SendRequest{Flags: driver.Signaled})
+	if a.next(driver.Success); !b.link.hot || b.drainEvents() != 1 {
+		t.Fatal("want a hot link, and an event for whoever sleeps")
+	}
+}
+
+func TestAskingForLifeFindsColdLinks(t *testing.T) {
+	busy, server := linker(overShared).pair(t)
+	quiet, cold := linker(overShared).between(busy.another(), server.another())
+	busy.post(driver.SendRequest{Flags: driver.Signaled})
+	busy.next(driver.Success)
+	check(t, server.cq.Arm(false))
+	busy.post(driver.SendRequest{Flags: driver.Signaled})
+	busy.next(driver.Success)
+
+	quiet.post(driver.SendRequest{})
+	before := cold.link.Received()
+	if server.poll(); cold.link.Received() == before {
+		t.Fatal("the poll passed over a cold link")
+	}
+}
+
 func TestConcurrentSenders(t *testing.T) {
 	eachLink(t, func(_ *testing.T, a, b *end) {
 		const senders, each = 4, 100
