@@ -34,7 +34,8 @@ func (c *Conn) makeKey(l *Lease, a mem.Access) (err error) {
 	if a&mem.Atomic != 0 {
 		l.deviceAccess |= rdma.RemoteAtomic
 	}
-	if c.device.attr.SafeWindows && l.token.Len <= maxWindowSize {
+	// No window can bind to memory that the device may not write.
+	if c.device.attr.SafeWindows && l.token.Len <= maxWindowSize && !l.hold.ReadOnly() {
 		if l.parent, err = l.hold.MR(c.device.domain); err != nil {
 			return err
 		}

@@ -1,0 +1,203 @@
+package wire
+
+import (
+	"bytes"
+	"encoding/hex"
+	"net/netip"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+)
+
+// The bytes in this file are the protocol. Every release must go on producing
+// and accepting them: add to them, and never change one.
+
+func unhex(t testing.TB, text string) []byte {
+	b, err := hex.DecodeString(strings.Join(strings.Fields(text), ""))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return b
+}
+
+var goldenFrames = []struct {
+	frame Frame
+	bytes string
+}{
+	{Frame{Kind: Message, Returns: Returns{1, 0x302, 0x7060504}, Data: []byte("hi")}, "01 01 0203 04050607 6869"},
+	{Frame{Kind: Begin, Size: 3000, Data: []byte("a")}, "02 00000000000000 b80b0000 61"},
+	{Frame{Kind: More, Data: []byte("b")}, "03 00000000000000 62"},
+	{Frame{Kind: Ask, Size: 1 << 20, Data: Parts{}.Append(1 << 19).Append(1 << 19)}, "04 00000000000000 0000100000000000 00000800 00000800"},
+	{Frame{Kind: Grant, ID: 5, Verdict: Direct}, "05 00000000000000 0500000000000000 00"},
+	{Frame{Kind: Grant, ID: 5, Verdict: Copy}, "05 00000000000000 0500000000000000 01"},
+	{Frame{Kind: Grant, ID: 5, Verdict: Dropped}, "05 00000000000000 0500000000000000 02"},
+	{Frame{Kind: Abort, ID: 6}, "06 00000000000000 0600000000000000"},
+	{Frame{Kind: Chunk, ID: 7, Data: []byte("c")}, "07 00000000000000 0700000000000000 63"},
+	{Frame{Kind: Ping}, "08 00000000000000"},
+	{Frame{Kind: Draining}, "09 00000000000000"},
+	{Frame{Kind: Revoke, ID: 1}, "0a 00000000000000 0100000000000000"},
+	{Frame{Kind: Released, ID: 1}, "0b 00000000000000 0100000000000000"},
+	{Frame{Kind: AllocAsk, ID: 2, Size: 256}, "0c 00000000000000 0200000000000000 0001000000000000"},
+	{Frame{Kind: AllocReply, ID: 2, Verdict: Allocated, Data: []byte("t")}, "0d 00000000000000 0200000000000000 00 74"},
+	{Frame{Kind: AllocReply, ID: 2, Verdict: NotAllowed}, "0d 00000000000000 0200000000000000 01"},
+	{Frame{Kind: AllocReply, ID: 2, Verdict: OverLimit}, "0d 00000000000000 0200000000000000 02"},
+	{Frame{Kind: AllocReply, ID: 2, Verdict: NoMemory}, "0d 00000000000000 0200000000000000 03"},
+	{Frame{Kind: Close}, "0e 00000000000000"},
+	{Frame{Kind: CloseAck}, "0f 00000000000000"},
+	{Frame{Kind: Probe}, "10 00000000000000"},
+}
+
+func encodeFrame(f Frame) []byte {
+	b := make([]byte, f.Kind.DataOffset())
+	f.PutHead(b)
+	return append(b, f.Data...)
+}
+
+func TestGoldenFrames(t *testing.T) {
+	kinds := map[Kind]bool{}
+	for _, g := range goldenFrames {
+		kinds[g.frame.Kind] = true
+		want := unhex(t, g.bytes)
+		if got := encodeFrame(g.frame); !bytes.Equal(got, want) {
+			t.Errorf("%+v encodes as %x", g.frame, got)
+		}
+		var got Frame
+		g.frame.Data = append([]byte{}, g.frame.Data...)
+		if err := got.Decode(want); err != nil || !reflect.DeepEqual(got, g.frame) {
+			t.Errorf("%s decodes as %+v, %v", g.bytes, got, err)
+		}
+	}
+	if len(kinds) != int(endOfKinds)-1 {
+		t.Error("a kind of frame has no golden bytes")
+	}
+}
+
+func TestLimitsThatPeersRelyOn(t *testing.T) {
+	got := [...]int{Version, FrameSize, MaxEager, MaxParts, MaxPartSize, ProbeSize, MaxRecord}
+	if got != [...]int{1, 2048, 34676, 31, 1 << 30, 4608, 2048} || Magic != "VERBENA\x00" {
+		t.Fatal(got)
+	}
+}
+
+var (
+	goldenHello = Hello{
+		Refusal: "no", Oldest: 1, Newest: 2, Features: 4, ID: 0x1122334455667788, MaxMessageSize: 64 << 20,
+		PeerTimeout: 10 * time.Second, Transports: []Transport{Verbs, SHM, TCP}, Host: []byte{0xab},
+	}
+	goldenHelloBytes = `5100 00 0200 6e6f  01 0800 0100000000000000  02 0800 0200000000000000  03 0800 0400000000000000
+		04 0800 8877665544332211  05 0800 0000000400000000  06 0800 00e40b5402000000  07 0300 010203  08 0100 ab`
+
+	goldenOffer = Offer{
+		Main: Endpoint{QPN: 1, PSN: 2, GID: [16]byte{15: 3}, LID: 4, MTU: 4096, MaxReads: 16}, Bulk: Endpoint{QPN: 9},
+		Ticket: []byte{7}, CM: netip.MustParseAddrPort("192.0.2.1:258"), ProofAddr: 5, ProofKey: 6,
+	}
+	goldenOfferBytes = `6f00 01 1d00 01000000 02000000 00000000000000000000000000000003 0400 0010 10
+		02 1d00 09000000 00000000 00000000000000000000000000000000 0000 0000 00
+		03 0100 07  04 1200 00000000000000000000ffffc0000201 0201  05 0800 0500000000000000  06 0800 0600000000000000`
+
+	goldenToken      = Token{Access: 3, Lender: 0x1122334455667788, Lease: 9, Addr: 0x7f0000001000, Len: 4096, Key: 0xcafe}
+	goldenTokenBytes = "01 03 8877665544332211 0900000000000000 00100000007f0000 0010000000000000 feca0000 cd9acd52"
+)
+
+func checkGolden[R interface{ Encode() []byte }](t *testing.T, value R, text string, skip int, decode func([]byte) (R, error)) {
+	want := unhex(t, text)
+	if got := value.Encode(); !bytes.Equal(got, want) {
+		t.Errorf("%+v encodes as %x", value, got)
+	}
+	if got, err := decode(want[skip:]); err != nil || !reflect.DeepEqual(got, value) {
+		t.Errorf("%x decodes as %+v, %v", want, got, err)
+	}
+}
+
+func TestGoldenRecordsAndToken(t *testing.T) {
+	checkGolden(t, goldenHello, goldenHelloBytes, 2, DecodeHello)
+	checkGolden(t, goldenOffer, goldenOfferBytes, 2, DecodeOffer)
+	checkGolden(t, Offer{}, "0000", 2, DecodeOffer)
+	checkGolden(t, Offer{Refusal: "no"}, "0500 00 0200 6e6f", 2, DecodeOffer)
+	checkGolden(t, goldenToken, goldenTokenBytes, 0, DecodeToken)
+}
+
+func TestUnknownFieldsAreIgnored(t *testing.T) {
+	got, err := DecodeHello(append(unhex(t, "c8 0300 010203"), goldenHello.Encode()[2:]...))
+	if err != nil || !reflect.DeepEqual(got, goldenHello) {
+		t.Fatalf("%+v, %v", got, err)
+	}
+}
+
+func TestRefusalCannotDriveATerminal(t *testing.T) {
+	got, err := DecodeOffer(Offer{Refusal: "a\x1b[2J\n" + strings.Repeat("b", 2*MaxReason)}.Encode()[2:])
+	if err != nil || !strings.HasPrefix(got.Refusal, "a?[2J?b") || len(got.Refusal) != MaxReason {
+		t.Fatalf("%q, %v", got.Refusal, err)
+	}
+}
+
+func TestEveryDamagedTokenIsRefused(t *testing.T) {
+	good := goldenToken.Encode()
+	for bit := range 8 * len(good) {
+		bad := bytes.Clone(good)
+		bad[bit/8] ^= 1 << (bit % 8)
+		_, flipped := DecodeToken(bad)
+		_, short := DecodeToken(good[:bit/8])
+		if flipped == nil || short == nil {
+			t.Fatalf("damage at bit %d passes", bit)
+		}
+	}
+}
+
+func TestMalformedFramesAndParts(t *testing.T) {
+	for _, text := range []string{
+		"", "01 000000000000", "00 00000000000000", "11 00000000000000", "08 00000000000000 00",
+		"0a 00000000000000 01", "05 00000000000000 0500000000000000 03",
+	} {
+		if new(Frame).Decode(unhex(t, text)) == nil {
+			t.Errorf("frame %q passes", text)
+		}
+	}
+	var many Parts
+	for range MaxParts + 1 {
+		many = many.Append(1)
+	}
+	for size, p := range map[uint64]Parts{
+		0: nil, 1: {1}, 2: Parts{}.Append(1), 3: Parts{}.Append(3).Append(0), MaxParts + 1: many, MaxPartSize + 1: Parts{}.Append(MaxPartSize + 1),
+	} {
+		if p.Check(size) == nil {
+			t.Errorf("parts %x pass for %d bytes", p, size)
+		}
+	}
+}
+
+func FuzzFrame(f *testing.F) {
+	for _, g := range goldenFrames {
+		f.Add(unhex(f, g.bytes))
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		var frame Frame
+		if frame.Decode(b) != nil {
+			return
+		}
+		_ = Parts(frame.Data).Check(frame.Size)
+		if again := encodeFrame(frame); !bytes.Equal(again, b) {
+			t.Fatalf("it encodes again as %x", again)
+		}
+	})
+}
+
+// fuzzDecoder checks that whatever decodes means the same after another round.
+func fuzzDecoder[R interface{ Encode() []byte }](f *testing.F, seed R, skip int, decode func([]byte) (R, error)) {
+	f.Add(seed.Encode()[skip:])
+	f.Add(seed.Encode()[skip : skip+9])
+	f.Fuzz(func(t *testing.T, b []byte) {
+		first, err := decode(b)
+		if err != nil || len(b) > MaxRecord {
+			return
+		}
+		if second, err := decode(first.Encode()[skip:]); err != nil || !reflect.DeepEqual(first, second) {
+			t.Fatalf("%+v became %+v, %v", first, second, err)
+		}
+	})
+}
+
+func FuzzHello(f *testing.F) { fuzzDecoder(f, goldenHello, 2, DecodeHello) }
+func FuzzOffer(f *testing.F) { fuzzDecoder(f, goldenOffer, 2, DecodeOffer) }
+func FuzzToken(f *testing.F) { fuzzDecoder(f, goldenToken, 0, DecodeToken) }
