@@ -44,7 +44,7 @@ func ListenCM(addr netip.AddrPort) (*CMListener, error) {
 }
 
 func explainAddress(err error) error {
-	if errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.EADDRNOTAVAIL) {
+	if errors.Is(err, syscall.ENODEV) {
 		return explain(err, "no RDMA device has that address, or a route to it")
 	}
 	return err

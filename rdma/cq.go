@@ -108,11 +108,12 @@ func (cq *CQ) Poll(into []Completion) (int, error) {
 }
 
 // Arm asks for one event on the queue's channel, for the next completion that
-// arrives. Those already waiting raise none, so poll again before sleeping.
+// arrives. Those already waiting raise none, and a card ignores Arm until its
+// last event has been taken. So the order is: take events, arm, poll, sleep.
 func (cq *CQ) Arm() error { return cq.arm(false) }
 
 // ArmSolicited is like Arm, but only a failure, or a message that was sent with
-// [Solicited], raises the event.
+// [Solicited], raises the event. On siw, which cannot tell, any completion does.
 func (cq *CQ) ArmSolicited() error { return cq.arm(true) }
 
 func (cq *CQ) arm(solicitedOnly bool) error {

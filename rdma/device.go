@@ -50,7 +50,7 @@ func newDevice(info DeviceInfo, drv driver.Device) (*Device, error) {
 		MaxMR: a.MaxMR, MaxPD: a.MaxPD, MaxSRQ: a.MaxSRQ, MaxSRQDepth: a.MaxSRQDepth, MaxSRQSGE: a.MaxSRQSGE,
 		MaxReadsServed: a.MaxReadsServed, MaxReadsIssued: a.MaxReadsIssued,
 		Atomics: a.Atomics, Windows: a.Windows, DC: a.DC,
-		SafeWindows: a.Windows && (info.Software || a.VendorID == vendorMellanox),
+		SafeWindows: a.Windows && (info.Software || a.VendorID == driver.VendorMellanox),
 	}
 	d.life.destroy = func() error { return d.fail("close device", drv.Close()) }
 	return d, nil

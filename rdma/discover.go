@@ -175,17 +175,10 @@ func openBest(all []DeviceInfo, open func(DeviceInfo) (*Device, error)) (*Device
 	return best, nil
 }
 
-// The vendor IDs that devices report.
-const (
-	vendorMellanox  = 0x0002c9
-	vendorSoftRoCE  = 0xffffff
-	vendorSoftIWARP = 0x626d74
-)
-
 // rank is lower for a better device.
 func (d *Device) rank() int {
 	rank := 0
-	if d.attr.VendorID == vendorSoftRoCE || d.attr.VendorID == vendorSoftIWARP {
+	if d.attr.VendorID == driver.VendorSoftRoCE || d.attr.VendorID == driver.VendorSoftIWARP {
 		rank += 2
 	}
 	if d.info.IWARP {

@@ -24,7 +24,8 @@
 // The rest is the caller's to uphold, and packages mr, pollers and runtime do so:
 //
 //   - The bytes that a request names are the device's until its completion has
-//     been polled or its queue pair closed. The race detector cannot see a card.
+//     been polled or its queue pair closed, even if their region is closed first.
+//     The race detector cannot see a card.
 //   - Whoever has a remote key can use all the bytes and rights of its region,
 //     through any queue pair of that PD, until the region is closed.
 //   - Mapped memory must stay mapped while it is registered.

@@ -46,7 +46,7 @@ var likelyCauses = map[Status]string{
 	LocalLengthError:     "the message is longer than the receive, or than the port allows",
 	LocalProtectionError: "an SGE has a wrong key, lies outside its region or lacks LocalWrite",
 	Flushed:              "the queue pair is in the error state",
-	BindError:            "the window is still bound, or the region lacks WindowBind or those bytes",
+	BindError:            "the window is still bound, or the key to invalidate is not that of a bound window",
 	RemoteInvalidRequest: "the peer's receive is too short, or its queue pair does not allow the operation",
 	RemoteAccessError:    "the remote key is wrong or revoked, or does not cover those bytes and rights",
 	RetriesExceeded:      "the peer is gone, unreachable or not connected to this queue pair",

@@ -35,12 +35,13 @@ type MR struct {
 	addr       atomic.Uint64
 	lkey, rkey atomic.Uint32
 
-	mu     sync.Mutex
-	closed bool
-	drv    driver.MR // nil: nothing is registered
-	len    int
-	pinner runtime.Pinner
-	bound  windowSet // guarded by pd.bindings
+	mu      sync.Mutex
+	closed  bool
+	drv     driver.MR // nil: nothing is registered
+	len     int
+	access  Access
+	pinner  runtime.Pinner
+	windows anchor // guarded by pd.bindings
 }
 
 // registered keeps a region that was never closed from the garbage collector,
@@ -94,7 +95,7 @@ func (m *MR) register(buf []byte, a Access) error {
 		m.pinner.Unpin()
 		return explain(explainNoMemory(err), "%d bytes", len(buf))
 	}
-	m.drv, m.len = drv, len(buf)
+	m.drv, m.len, m.access = drv, len(buf), a
 	m.addr.Store(uint64(uintptr(unsafe.Pointer(&buf[0]))))
 	m.lkey.Store(drv.LocalKey())
 	m.rkey.Store(drv.RemoteKey())
@@ -107,15 +108,19 @@ func explainNoMemory(err error) error {
 	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
 		return err
 	}
-	return explain(err, "the locked-memory limit (RLIMIT_MEMLOCK) is %s; raise it with `ulimit -l`, "+
-		"LimitMEMLOCK in a systemd unit or `--ulimit memlock=-1` for a container, or grant CAP_IPC_LOCK", lockedMemoryLimit())
+	limit, limited := lockedMemoryLimit()
+	if !limited {
+		return explain(err, "RLIMIT_MEMLOCK is unlimited, so the device or the kernel has run out")
+	}
+	return explain(err, "the locked-memory limit (RLIMIT_MEMLOCK) is %d KiB; raise it with `ulimit -l`, "+
+		"LimitMEMLOCK in a systemd unit or `--ulimit memlock=-1` for a container, or grant CAP_IPC_LOCK", limit>>10)
 }
 
 func (m *MR) deregister() error {
 	if m.drv == nil {
 		return nil
 	}
-	if err := m.pd.bindings.deregister(m); err != nil {
+	if err := m.pd.bindings.destroy(&m.windows, noWindows, m.drv); err != nil {
 		return err
 	}
 	m.drv, m.len = nil, 0
@@ -196,7 +201,9 @@ func (m *MR) SGE(off, n int) (SGE, error) {
 }
 
 // Close revokes the region's keys and the windows bound to it, and gives the
-// memory back to the caller. A request that still names it fails.
+// memory back to the caller. A request that has yet to use it fails. One that has
+// ended must still be polled, or its queue pair closed, before the memory is
+// reused: mlx5 copies a small message into place during the poll.
 func (m *MR) Close() error {
 	if m.isZero() {
 		return nil

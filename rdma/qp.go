@@ -62,7 +62,7 @@ type QP struct {
 	cfg      QPConfig
 	capacity Capacity
 	number   atomic.Uint32
-	bound    windowSet // guarded by pd.bindings
+	windows  anchor // guarded by pd.bindings
 
 	mu     sync.Mutex // taken before the queues' locks
 	closed bool
@@ -273,9 +273,9 @@ func (qp *QP) Close() error {
 	qp.setState(qp.state)
 	d := qp.pd.dev
 	d.subjects.qps.remove(qp.drv)
-	revoked := qp.pd.bindings.revoke(&qp.bound)
-	if err := qp.drv.Close(); err != nil {
-		return d.fail("destroy QP", errors.Join(err, revoked))
+	// mlx5 would leave a window bound to the number, which the next queue pair may get.
+	if err := qp.pd.bindings.destroy(&qp.windows, lastBound, qp.drv); err != nil {
+		return d.fail("destroy QP", err)
 	}
-	return errors.Join(d.fail("destroy window", revoked), qp.send.handles.releaseAll(), qp.life.close())
+	return errors.Join(qp.send.handles.releaseAll(), qp.life.close())
 }

@@ -192,6 +192,8 @@ func (qp *QP) check(r *SendRequest) error {
 		return invalid("%v cannot be inline", r.Op)
 	case r.Flags&Inline != 0 && totalLen(r.SGEs) > uint64(qp.capacity.Inline):
 		return invalid("%d bytes is more than the queue pair's Inline of %d", totalLen(r.SGEs), qp.capacity.Inline)
+	case windowOps.has(r.Op) && len(r.SGEs) != 0:
+		return invalid("%v takes no SGEs", r.Op)
 	case readOps.has(r.Op):
 		return qp.checkRead(r)
 	case qp.cfg.Type == UD && totalLen(r.SGEs) > uint64(qp.send.mtu):

@@ -116,7 +116,7 @@ func (qp *QP) Reset() error {
 			qp.setState(was)
 			return err
 		}
-		return qp.pd.bindings.revoke(&qp.bound)
+		return qp.pd.bindings.revoke(&qp.windows, lastBound)
 	})
 }
 
@@ -196,11 +196,12 @@ func (qp *QP) toInit(a InitAttr) error {
 		return invalid("Access is %v, but a queue pair takes only remote rights", a.Access)
 	}
 	local := qp.local
-	if a.Port != 0 && a.Port != local.number {
-		var err error
-		if local, err = qp.locate(a.Port); err != nil {
-			return err
-		}
+	port, _, err := qp.pd.dev.activePort(cmp.Or(a.Port, local.number))
+	if err == nil && port != local.number {
+		local, err = qp.locate(port)
+	}
+	if err != nil {
+		return err
 	}
 	attr := driver.QPAttr{State: driver.StateInit, Port: uint8(local.number), PKeyIndex: a.PKeyIndex}
 	mask := driver.AttrPort | driver.AttrPKeyIndex

@@ -1,7 +1,6 @@
 package rdma
 
 import (
-	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -15,14 +14,9 @@ func duplicate(fd int) (*os.File, error) {
 	return os.NewFile(uintptr(dup), "rdma events"), nil
 }
 
-// lockedMemoryLimit describes RLIMIT_MEMLOCK.
-func lockedMemoryLimit() string {
-	var limit unix.Rlimit
-	switch err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); {
-	case err != nil:
-		return "unknown"
-	case limit.Cur == unix.RLIM_INFINITY:
-		return "unlimited"
-	}
-	return fmt.Sprintf("%d KiB", limit.Cur>>10)
+// lockedMemoryLimit returns RLIMIT_MEMLOCK in bytes.
+func lockedMemoryLimit() (limit uint64, limited bool) {
+	var l unix.Rlimit
+	err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &l)
+	return l.Cur, err == nil && l.Cur != unix.RLIM_INFINITY
 }

@@ -9,4 +9,4 @@ import (
 
 func duplicate(int) (*os.File, error) { return nil, errors.ErrUnsupported }
 
-func lockedMemoryLimit() string { return "unknown" }
+func lockedMemoryLimit() (limit uint64, limited bool) { return 0, false }

@@ -1,9 +1,6 @@
 package rdma
 
 import (
-	"errors"
-	"sync"
-
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
@@ -18,9 +15,9 @@ type Window struct {
 	pd   *PD
 
 	// These are guarded by pd.bindings.
-	drv driver.Window // nil once closed
-	qp  *QP           // of the last bind, which may have been invalidated since
-	mr  *MR
+	drv     driver.Window // nil once closed
+	last    [2]*anchor    // the queue pair and the region of its last bind
+	anchors map[*anchor]struct{}
 }
 
 // keyTag is the part of a window's key that a bind chooses.
@@ -32,7 +29,7 @@ func (pd *PD) NewWindow() (*Window, error) {
 	if pd.isZero() {
 		return nil, zeroError(op)
 	}
-	w := &Window{pd: pd}
+	w := &Window{pd: pd, anchors: make(map[*anchor]struct{})}
 	w.life.destroy = func() error { return nil }
 	err := pd.dev.create(op, &w.life, &pd.life, func() (err error) {
 		if !pd.dev.attr.Windows {
@@ -86,70 +83,10 @@ func (w *Window) deallocate() error {
 		return err
 	}
 	w.drv = nil
-	w.attach(nil, nil)
+	for a := range w.anchors {
+		a.detach(w)
+	}
 	return nil
-}
-
-// attach records the subjects of the window's last bind.
-func (w *Window) attach(qp *QP, m *MR) {
-	if w.qp != nil {
-		delete(w.qp.bound, w)
-		delete(w.mr.bound, w)
-	}
-	w.qp, w.mr = qp, m
-	if qp != nil {
-		qp.bound.add(w)
-		m.bound.add(w)
-	}
-}
-
-type windowSet map[*Window]struct{}
-
-func (s *windowSet) add(w *Window) {
-	if *s == nil {
-		*s = make(windowSet)
-	}
-	(*s)[w] = struct{}{}
-}
-
-// bindings guards which of a domain's windows are bound where. A device refuses
-// to destroy a region or a queue pair under a bound window.
-//
-// Locks are taken in the order: a QP's send queue, a region, this.
-type bindings struct {
-	mu sync.Mutex
-}
-
-// revoke unbinds windows by replacing each with a new one, the only way that
-// works without a live queue pair. One that cannot be replaced stays closed.
-func (b *bindings) revoke(windows *windowSet) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	var failures error
-	for w := range *windows {
-		if err := w.deallocate(); err != nil {
-			failures = errors.Join(failures, err)
-		} else if fresh, err := w.pd.drv.NewWindow(); err == nil {
-			w.drv = fresh
-		}
-	}
-	return failures
-}
-
-// deregister leaves the region's windows alone unless the device objects, as
-// they have usually been invalidated and may be about to be bound elsewhere.
-func (b *bindings) deregister(m *MR) error {
-	err := m.drv.Close()
-	b.mu.Lock()
-	hasWindows := len(m.bound) > 0
-	b.mu.Unlock()
-	if err == nil || !hasWindows {
-		return err
-	}
-	if err := b.revoke(&m.bound); err != nil {
-		return err
-	}
-	return m.drv.Close()
 }
 
 // postBind posts one bind while neither its window nor its region can be closed.
@@ -176,6 +113,9 @@ func (qp *QP) postBind(r *SendRequest) error {
 	case (r.RemoteKey^w.drv.RemoteKey())&^keyTag != 0:
 		return invalid("RemoteKey %#x is not a key of the window; use its NextKey", r.RemoteKey)
 	}
+	if err := m.checkBinding(b); err != nil {
+		return err
+	}
 	q := &qp.send
 	q.binding = driver.Binding{Window: w.drv, MR: m.drv, Addr: b.Addr, Len: b.Len, Access: driver.Access(b.Access)}
 	q.reqs = append(q.reqs[:0], driver.SendRequest{
@@ -184,6 +124,23 @@ func (qp *QP) postBind(r *SendRequest) error {
 	if _, err := qp.drv.PostSend(q.reqs); err != nil {
 		return err
 	}
-	w.attach(qp, m)
+	qp.windows.attach(w)
+	m.windows.attach(w)
+	w.last = [2]*anchor{&qp.windows, &m.windows}
+	return nil
+}
+
+// checkBinding refuses what mlx5 would bind without a check. It takes a length
+// of 0 as an invalidation.
+func (m *MR) checkBinding(b *Binding) error {
+	off, size := b.Addr-m.Addr(), uint64(m.len)
+	switch {
+	case m.access&WindowBind == 0:
+		return invalid("the region was not registered with WindowBind")
+	case b.Access&(RemoteWrite|RemoteAtomic) != 0 && m.access&LocalWrite == 0:
+		return invalid("a window with %v needs a region with LocalWrite", b.Access)
+	case b.Len == 0 || off > size || b.Len > size-off:
+		return invalid("a window of %d bytes at offset %d is empty, or outside the region's %d", b.Len, int64(off), size)
+	}
 	return nil
 }

@@ -11,6 +11,13 @@
 // nothing.
 package driver
 
+// The vendor IDs of devices that need treatment of their own.
+const (
+	VendorMellanox  = 0x0002c9
+	VendorSoftRoCE  = 0xffffff
+	VendorSoftIWARP = 0x626d74
+)
+
 // Device is an open device.
 type Device interface {
 	Attr() (DeviceAttr, error)

@@ -177,10 +177,17 @@ func (id *cmID) Listen(addr netip.AddrPort) error {
 	if err := do(cm.setOption, id.addr, optionID, optionReuseAddr, uintptr(unsafe.Pointer(&reuse)), unsafe.Sizeof(reuse)); err != nil {
 		return err
 	}
-	if err := do(cm.bind, id.addr, uintptr(unsafe.Pointer(local))); err != nil {
-		return err
+	if err = do(cm.bind, id.addr, uintptr(unsafe.Pointer(local))); err == nil {
+		err = do(cm.listen, id.addr, listenBacklog)
 	}
-	return do(cm.listen, id.addr, listenBacklog)
+	// The kernel also gives this when one of two listeners has no address.
+	switch {
+	case !errors.Is(err, syscall.EADDRNOTAVAIL):
+		return err
+	case addr.Addr().IsUnspecified():
+		return syscall.EADDRINUSE
+	}
+	return fmt.Errorf("the port is taken, or the address is not this host's: %w", err)
 }
 
 func (id *cmID) ResolveAddr(local netip.Addr, remote netip.AddrPort) error {

@@ -87,10 +87,17 @@ func (q *cq) Poll(into []driver.Completion) (int, error) {
 		return 0, syscall.EIO // the number is the provider's own, not an errno
 	}
 	for i := range n {
-		completionFromC(&into[i], &q.entries.items[i])
+		wc := &q.entries.items[i]
+		if wc.wcFlags&kernelWithInvalidate != 0 && q.dev.limits.vendorID == driver.VendorSoftRoCE {
+			wc.wcFlags |= uint32(driver.WithInvalidate)
+		}
+		completionFromC(&into[i], wc)
 	}
 	return n, nil
 }
+
+// kernelWithInvalidate is the kernel's own flag, which rxe hands over untranslated.
+const kernelWithInvalidate = 1 << 2
 
 // completionFromC drops the fields that a provider leaves undefined.
 func completionFromC(c *driver.Completion, wc *cWC) {
@@ -117,6 +124,8 @@ func completionFromC(c *driver.Completion, wc *cWC) {
 }
 
 func (q *cq) Arm(solicitedOnly bool) error {
+	// siw raises no event for a solicited message, and too many are better than none.
+	solicitedOnly = solicitedOnly && q.dev.limits.vendorID != driver.VendorSoftIWARP
 	return status(q.armFrame.call(q.dev.c.ops.reqNotifyCq, q.addr, uintptr(cBool(solicitedOnly))))
 }
 

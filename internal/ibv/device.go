@@ -74,6 +74,7 @@ func readSysfs(path ...string) string {
 type device struct {
 	c       *cContext
 	addr    uintptr
+	limits  *cDeviceAttr
 	vectors atomic.Uint32
 
 	mu       sync.Mutex
@@ -100,8 +101,9 @@ func Open(name string) (driver.Device, error) {
 	case err != nil:
 		return nil, err
 	}
-	d.c = at[cContext](d.addr)
-	if err := errors.Join(unix.SetNonblock(d.EventFD(), true), d.event.reserve(1)); err != nil {
+	d.c, d.limits = at[cContext](d.addr), new(cDeviceAttr)
+	err = do(verbs.queryDevice, d.addr, uintptr(unsafe.Pointer(d.limits)))
+	if err := errors.Join(err, unix.SetNonblock(d.EventFD(), true), d.event.reserve(1)); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
 	return d, nil
@@ -109,16 +111,8 @@ func Open(name string) (driver.Device, error) {
 
 func (d *device) iWARP() bool { return d.c.device.transportType == transportIWARP }
 
-func (d *device) query() (*cDeviceAttr, error) {
-	a := new(cDeviceAttr)
-	return a, do(verbs.queryDevice, d.addr, uintptr(unsafe.Pointer(a)))
-}
-
 func (d *device) Attr() (driver.DeviceAttr, error) {
-	a, err := d.query()
-	if err != nil {
-		return driver.DeviceAttr{}, err
-	}
+	a := d.limits
 	return driver.DeviceAttr{
 		Firmware: cString(a.fwVer[:]), VendorID: a.vendorID, PartID: a.vendorPartID, Ports: int(a.physPortCnt),
 		MaxMRSize: a.maxMrSize, MaxQP: int(a.maxQp), MaxQPDepth: int(a.maxQpWr),
@@ -128,7 +122,7 @@ func (d *device) Attr() (driver.DeviceAttr, error) {
 		MaxReadsServed: int(a.maxQpRdAtom), MaxReadsIssued: int(a.maxQpInitRdAtom),
 		Atomics: a.atomicCap != atomicNone,
 		Windows: a.deviceCapFlags&(capWindow2A|capWindow2B) != 0 && d.c.ops.allocMw != 0,
-		DC:      a.vendorID == vendorMellanox && d.hasDC(),
+		DC:      d.hasDC(),
 	}, nil
 }
 

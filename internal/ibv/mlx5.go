@@ -17,8 +17,6 @@ import (
 // stand-in for libmlx5, and has not been run on a card.
 
 const (
-	vendorMellanox = 0x02c9
-
 	initAttrPD      = 1 << 0
 	initAttrSendOps = 1 << 6
 	dvAttrDC        = 1 << 1
@@ -84,15 +82,14 @@ var libmlx5 = library{
 var loadMLX5 = sync.OnceValue(libmlx5.load)
 
 func (d *device) hasDC() bool {
-	return verbs.qpToQPEx != 0 && loadMLX5() == nil && uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0
+	if d.limits.vendorID != driver.VendorMellanox || verbs.qpToQPEx == 0 || loadMLX5() != nil {
+		return false
+	}
+	return uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0
 }
 
 func (p *pd) createDC(attr *cQPInitAttr, cfg driver.QPConfig) (uintptr, error) {
-	limits, err := p.dev.Attr()
-	if err != nil {
-		return 0, err
-	}
-	if !limits.DC {
+	if !p.dev.hasDC() {
 		return 0, syscall.EOPNOTSUPP
 	}
 	attr.qpType, attr.compMask, attr.pd = qpTypeDriver, initAttrPD, p.addr
@@ -100,7 +97,7 @@ func (p *pd) createDC(attr *cQPInitAttr, cfg driver.QPConfig) (uintptr, error) {
 	if cfg.Type == driver.DCInitiator {
 		dv.dcType, dv.dcKey = dcTypeInitiator, 0
 		attr.compMask, attr.sendOpsFlags = initAttrPD|initAttrSendOps, sendOpsPlain
-		if limits.Atomics {
+		if p.dev.limits.atomicCap != atomicNone {
 			attr.sendOpsFlags |= sendOpsAtomic
 		}
 	}

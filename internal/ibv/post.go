@@ -51,13 +51,6 @@ func (c *chain[WR]) free() {
 	c.bad.free()
 }
 
-// copySGEs is quicker than copy for the usual one or two.
-func copySGEs(to, from []driver.SGE) {
-	for i, sge := range from {
-		to[i] = sge
-	}
-}
-
 func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	if len(reqs) == 0 {
 		return 0, nil
@@ -78,7 +71,7 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	binds := false
 	for i := range reqs {
 		r, wr := &reqs[i], &wrs[i]
-		copySGEs(sges, r.SGEs)
+		copy(sges, r.SGEs)
 		wr.wrID, wr.next, wr.sgList, wr.numSge = r.ID, nextWR, nextSGE, int32(len(r.SGEs))
 		wr.opcode, wr.sendFlags, wr.immData = int32(r.Op), uint32(r.Flags), 0
 		*(*cRDMAWR)(unsafe.Pointer(&wr.wr)) = cRDMAWR{r.RemoteAddr, r.RemoteKey}
@@ -158,7 +151,7 @@ func (c *receives) postAll(d *device, fn, queue uintptr, reqs []driver.RecvReque
 	used := 0
 	for i := range reqs {
 		n := len(reqs[i].SGEs)
-		copySGEs(c.sges.items[used:], reqs[i].SGEs)
+		copy(c.sges.items[used:], reqs[i].SGEs)
 		if n == 0 && d.iWARP() { // siw refuses an empty list
 			c.sges.items[used], n = driver.SGE{}, 1
 		}
