@@ -1,8 +1,3 @@
-// Package pollers gives each work request a future.
-//
-// Completion channels feed an epoll poller. A goroutine that waits for a future
-// polls the device itself, as [Mode] allows, and then sleeps on the channel; the
-// poller's own goroutine serves the queues that nobody waits on.
 package pollers
 
 import "strconv"

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // ErrInFlight marks a wait that ended before its request did.
@@ -29,6 +31,7 @@ type Future struct {
 	resolved atomic.Bool
 	bytes    int
 	err      error
+	detail   *Detail
 
 	group   *Group
 	mu      *sync.Mutex
@@ -37,6 +40,22 @@ type Future struct {
 	others  []*Signal
 	done    chan struct{}
 }
+
+// Detail is pollers.Result, for the few requests that report more than a size.
+type Detail struct {
+	Bytes           int
+	Imm             uint32
+	HasImm, Written bool
+	Prev            uint64
+	QPN             uint32
+	From            rdma.Endpoint
+}
+
+// SetDetail comes before Resolve, under the same lock.
+func (f *Future) SetDetail(d Detail) { f.detail = &d }
+
+// Detail is nil unless one was set. It may be called once Wait has succeeded.
+func (f *Future) Detail() *Detail { return f.detail }
 
 // NewFuture returns a future that the holder of mu resolves. r may be nil.
 func (g *Group) NewFuture(mu *sync.Mutex, r Request) *Future {

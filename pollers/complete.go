@@ -1,0 +1,119 @@
+package pollers
+
+import (
+	"cmp"
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+
+	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// Complete implements engine.Handler.
+func (c *core) Complete(cs []rdma.Completion) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i := range cs {
+		c.complete(&cs[i])
+	}
+	c.advance()
+}
+
+func (c *core) complete(wc *rdma.Completion) {
+	l, slot := &c.sends, uint32(wc.ID)&^receiveBit
+	if wc.ID&receiveBit != 0 {
+		l = &c.receives
+	}
+	r := l.vacate(slot)
+	switch {
+	case r == nil:
+		return
+	case wc.Status != rdma.Success:
+		r.err = cmp.Or(r.err, c.noteFailure(wc))
+	case l == &c.receives:
+		c.received(r, wc, slot)
+	case r.isAtomic():
+		r.result.Prev = binary.NativeEndian.Uint64(l.cell(slot, atomicSize))
+	}
+	if r.posted == 0 && r != l.partial {
+		r.finish()
+	}
+}
+
+// noteFailure returns a failed request's error, and stops a queue whose pair is dead.
+func (c *core) noteFailure(wc *rdma.Completion) error {
+	err := wc.Err()
+	if c.closed {
+		return fmt.Errorf("%w: %w", c.refusal, err)
+	}
+	if c.qp != nil {
+		c.watch()
+		if wc.Status == rdma.Flushed {
+			c.fail(err)
+		} else if c.service == rdma.RC || c.service == rdma.DC {
+			c.fail(fmt.Errorf("%w, since an earlier request ended in %v", c.flushed(), wc.Status))
+		}
+	}
+	return err
+}
+
+func (c *core) received(r *request, wc *rdma.Completion, slot uint32) {
+	result := &r.result
+	result.Bytes, result.Written = int(wc.Bytes), wc.Op == rdma.DidRecvWriteImm
+	if wc.Flags&rdma.WithImm != 0 {
+		result.Imm, result.HasImm = wc.Imm, true
+	}
+	if c.qp == nil && c.service != rdma.DC {
+		result.QPN = wc.QPN
+	}
+	if c.service == rdma.UD {
+		result.Bytes -= rdma.GRHSize
+		result.From = rdma.Endpoint{QPN: wc.SourceQPN, LID: wc.SourceLID}
+		if wc.Flags&rdma.WithGRH != 0 {
+			result.From.GID = sourceGID(c.receives.cell(slot, rdma.GRHSize))
+		}
+	}
+	if result.Bytes > r.size && !result.Written { // an empty receive's cell took them
+		r.err = &rdma.CompletionError{Status: rdma.LocalLengthError, QPN: wc.QPN}
+	}
+}
+
+// sourceGID reads a routing header. It is an IPv6 header, except on RoCE v2 over
+// IPv4, where that header fills the second half and the first is undefined.
+func sourceGID(grh []byte) rdma.GID {
+	const v4Start, v6Version = 0x45, 6
+	if v4 := grh[rdma.GRHSize/2:]; v4[0] == v4Start && (grh[0]>>4 != v6Version || checksumHolds(v4)) {
+		return netip.AddrFrom4([4]byte(v4[12:])).As16()
+	}
+	return rdma.GID(grh[8:])
+}
+
+func checksumHolds(header []byte) bool {
+	sum := 0
+	for i := 0; i < len(header); i += 2 {
+		sum += int(binary.BigEndian.Uint16(header[i:]))
+	}
+	return sum%0xffff == 0
+}
+
+// finish ends a request whose memory the device no longer uses.
+func (r *request) finish() {
+	r.letGo()
+	r.resolve(r.err)
+	r.recycle()
+}
+
+func (r *request) resolve(err error) {
+	switch {
+	case r.future == nil:
+	case err != nil:
+		r.future.Resolve(0, err)
+	default:
+		if r.result != (engine.Detail{Bytes: r.result.Bytes}) {
+			r.future.SetDetail(r.result)
+		}
+		r.future.Resolve(r.result.Bytes, nil)
+	}
+	r.future = nil
+}

@@ -1,0 +1,146 @@
+package pollers
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/mem"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// Config configures a [Poller]. The zero value works.
+type Config struct {
+	Mode   Mode
+	Logger *zap.Logger // told when a queue fails; nil: silent
+}
+
+// Poller keeps the completion queues of any number of queues, on any devices.
+// Its methods, and those of all that it makes, are safe for concurrent use.
+type Poller struct {
+	engine *engine.Poller
+	log    *zap.Logger
+
+	mu      sync.Mutex
+	closed  bool
+	cores   map[*core]struct{}
+	domains map[*rdma.PD]*domain
+}
+
+// domain is the registrations that a PD's queues share.
+type domain struct {
+	*mem.Domain
+	pd    *rdma.PD
+	users int
+}
+
+// closedError names what was closed.
+type closedError string
+
+func (e closedError) Error() string { return "pollers: the " + string(e) + " is closed" }
+func (closedError) Unwrap() []error { return []error{net.ErrClosed, rdma.ErrClosed} }
+
+var errZero = errors.New("pollers: the object is nil or a zero value; get one from its constructor")
+
+// New returns a poller, which holds nothing until it has a queue.
+func New(cfg Config) (*Poller, error) {
+	e, err := engine.New(engine.Mode(cfg.Mode))
+	if err != nil {
+		return nil, err
+	}
+	if cfg.Logger == nil {
+		cfg.Logger = zap.NewNop()
+	}
+	return &Poller{engine: e, log: cfg.Logger, cores: map[*core]struct{}{}, domains: map[*rdma.PD]*domain{}}, nil
+}
+
+func (p *Poller) check(pd *rdma.PD) error {
+	switch {
+	case p == nil || p.engine == nil:
+		return errZero
+	case pd.Device() == nil:
+		return errors.New("pollers: the PD is nil or a zero value; get one from Device.NewPD")
+	}
+	return nil
+}
+
+// open reserves c's completions, and has build make its verbs objects.
+func (p *Poller) open(c *core, pd *rdma.PD, sends, receives int, build func(*rdma.CQ) error) (err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.closed:
+		return closedError("poller")
+	case c.parent != nil && c.parent.closing:
+		return closedError(c.parent.kind)
+	case sends < 0 || receives < 0 || sends+receives < 0:
+		return fmt.Errorf("pollers: depths of %d sends and %d receives are out of range; 0 gives the default", sends, receives)
+	}
+	if err := c.describe(pd.Device()); err != nil {
+		return err
+	}
+	c.poller = p
+	if c.member, err = p.engine.Join(pd.Device(), sends+receives, c); err != nil {
+		return err
+	}
+	if err := build(c.member.CQ()); err != nil {
+		c.member.Leave()
+		return err
+	}
+	if p.domains[pd] == nil {
+		p.domains[pd] = &domain{Domain: mem.NewDomain(pd), pd: pd}
+	}
+	c.domain = p.domains[pd]
+	c.domain.users++
+	c.sends.open(sends)
+	c.receives.open(receives)
+	p.cores[c] = struct{}{}
+	return nil
+}
+
+// forget ends the poller's record of c, whose requests have ended.
+func (p *Poller) forget(c *core) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.cores, c)
+	if c.domain.users--; c.domain.users > 0 {
+		return nil
+	}
+	delete(p.domains, c.domain.pd)
+	return c.domain.Close()
+}
+
+// closeUnder closes the queues of an SRQ, or everything if parent is nil, and
+// refuses new ones.
+func (p *Poller) closeUnder(parent *core) (err error) {
+	p.mu.Lock()
+	if parent == nil {
+		p.closed = true
+	} else {
+		parent.closing = true
+	}
+	var children []*core
+	for c := range p.cores {
+		if c.parent == parent {
+			children = append(children, c)
+		}
+	}
+	p.mu.Unlock()
+	for _, c := range children {
+		err = errors.Join(err, c.close())
+	}
+	return err
+}
+
+// Close closes everything that the poller made.
+func (p *Poller) Close() error {
+	if p == nil || p.engine == nil {
+		return nil
+	}
+	defer p.engine.Close()
+	return p.closeUnder(nil)
+}
