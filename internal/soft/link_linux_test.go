@@ -29,7 +29,8 @@ func TestCloseDeliversThenFlushes(t *testing.T) {
 		for range 3 {
 			a.next(driver.Success)
 		}
-		a.until("the write", func() bool { return b.link.Received() > 0 })
+		// Closing with unread input would reset the connection.
+		a.until("the greeting", func() bool { return a.link.Received() > 0 })
 		check(t, a.link.Close())
 		for range 3 {
 			b.next(driver.Success)
