@@ -38,4 +38,5 @@ func (c *Conn) Recv(ctx context.Context) (mr.LocalMemoryRegion, error) {
 
 // RecvInto is Recv that copies the message to p, and does not keep p. If p is
 // too small it returns the size and [io.ErrShortBuffer], and the message stays.
+// It works even when MaxMemory is used up.
 func (c *Conn) RecvInto(ctx context.Context, p []byte) (int, error) { return c.impl().RecvInto(ctx, p) }

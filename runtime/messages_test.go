@@ -235,6 +235,19 @@ func TestReceiverWithoutMemoryLosesNothing(t *testing.T) {
 	})
 }
 
+func TestRecvIntoWorksWithoutMemory(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		tight := cfg
+		tight.MaxMemory = 64 << 10
+		a, b := connect(t, cfg, tight)
+		ctx, want, got := testenv.Context(t), pattern(1, 200_000), make([]byte, 200_000)
+		sent := inBackground(func() error { return a.Conn.SendBytes(ctx, want) })
+		n, err := b.Conn.RecvInto(ctx, got)
+		check(t, errors.Join(err, sent()))
+		wantBytes(t, got[:n], want)
+	})
+}
+
 func TestManySendersAndReceivers(t *testing.T) {
 	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
 		const senders, each = 100, 20

@@ -132,7 +132,7 @@ func (c *Conn) takeIn() {
 		if head := c.backlog.At(0); head.kind == wire.Ask && !c.canGrant(head) {
 			return
 		}
-		if c.takeOne() != nil {
+		if c.takeOne(c.env.Heap) != nil {
 			c.catchUpIn(memoryRetryDelay)
 			return
 		}
@@ -140,9 +140,9 @@ func (c *Conn) takeIn() {
 }
 
 // takeOne moves the backlog's first message to the inbox.
-func (c *Conn) takeOne() error {
+func (c *Conn) takeOne(from *mem.Allocator) error {
 	head := c.backlog.At(0)
-	region, err := c.env.Heap.AllocInternal(head.size)
+	region, err := from.AllocInternal(head.size)
 	if err != nil {
 		return err
 	}

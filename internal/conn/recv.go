@@ -18,7 +18,7 @@ func (c *Conn) Recv(ctx context.Context) (mem.Local, error) {
 	for {
 		err := c.awaitMessage(ctx)
 		if err == nil && c.inbox.Len() == 0 {
-			if err = c.takeOne(); err == nil {
+			if err = c.takeOne(c.env.Heap); err == nil {
 				c.pump() // it may have been an Ask, whose Grant is now due
 				continue
 			}
@@ -64,7 +64,11 @@ func (c *Conn) RecvInto(ctx context.Context, p []byte) (size int, err error) {
 			c.leaveRecv()
 			return size, nil
 		}
-		err = c.takeOne()
+		// The caller brought memory of its own, so a full heap must not stop it. The
+		// reserve lends for one message at a time, since the inbox is empty.
+		if err = c.takeOne(c.env.Heap); err != nil {
+			err = c.takeOne(c.env.reserve)
+		}
 		c.pump()
 	}
 	c.leaveRecv()
