@@ -94,6 +94,9 @@ func NewEnv(cfg Config) (*Env, error) {
 	}, nil
 }
 
+// Config returns the runtime's settings.
+func (e *Env) Config() Config { return e.cfg }
+
 func (e *Env) add(c *Conn) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()

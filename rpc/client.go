@@ -1,0 +1,133 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
+	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// Client makes calls to one server, over one connection at a time. After that is
+// lost, the next call dials again. Its methods are safe for concurrent use.
+type Client struct {
+	dial    func(context.Context) (*runtime.Conn, error)
+	current atomic.Pointer[session]
+
+	mu       sync.Mutex
+	closed   bool
+	sessions map[*runtime.Conn]*session // those that are not yet closed
+	redial
+}
+
+// Dial connects to the server at addr, and returns a client that dials it again when it must.
+func Dial(ctx context.Context, rt *runtime.Runtime, addr string) (*Client, error) {
+	if rt == nil {
+		return nil, errors.New("rpc: Dial needs a runtime, not nil")
+	}
+	c := NewClient(func(ctx context.Context) (*runtime.Conn, error) { return rt.Dial(ctx, addr) })
+	if _, err := c.Conn(ctx); err != nil {
+		_ = c.Close()
+		return nil, err
+	}
+	return c, nil
+}
+
+// NewClient returns a client that gets its connections from dial, beginning at its
+// first call, and owns them.
+//
+// Concurrent calls share one dial, and its error. Its context ends after 20 seconds
+// or at Close, not with any caller's. While dials fail, the pause between them
+// doubles from 10 ms to 1 s, and a call waits for the next.
+func NewClient(dial func(context.Context) (*runtime.Conn, error)) *Client {
+	return &Client{dial: dial}
+}
+
+// Call runs the server's handler for method, and appends its answer to reply,
+// which may be nil. After an error it returns reply as it was. It keeps neither
+// req nor reply. It blocks while the server has no room for another call.
+func (c *Client) Call(ctx context.Context, method string, req, reply []byte) ([]byte, error) {
+	return c.call(ctx, &request{method: method, data: req}, reply)
+}
+
+// CallLend is Call that also lends buf, with the rights a, to the handler, which
+// gets it from [RegionFrom]. Lending costs no round trip.
+//
+// The lease has ended, and buf is the caller's again, when CallLend returns, unless
+// the error matches [runtime.ErrInFlight]. The server may then still be using the
+// bytes: free buf, and it is recycled once that is safe.
+func (c *Client) CallLend(ctx context.Context, method string, req, reply []byte, buf mr.LocalMemoryRegion, a mr.Access) ([]byte, error) {
+	return c.call(ctx, &request{method: method, data: req, lends: true, region: buf, access: a}, reply)
+}
+
+// request is the arguments of a call.
+type request struct {
+	method string
+	data   []byte
+	lends  bool
+	region mr.LocalMemoryRegion
+	access mr.Access
+}
+
+func (c *Client) call(ctx context.Context, r *request, reply []byte) ([]byte, error) {
+	if len(r.method) > rpcwire.MaxMethod {
+		return reply, fmt.Errorf("%w: its name has %d bytes; use at most %d", ErrUnknownMethod, len(r.method), rpcwire.MaxMethod)
+	}
+	// A call that is known not to have reached a handler moves, once, to the next connection.
+	for moved := false; ; moved = true {
+		s, err := c.session(ctx)
+		if err != nil {
+			return reply, err
+		}
+		result := s.roundTrip(ctx, r, reply)
+		if result.err == nil {
+			return result.reply, nil
+		}
+		if moved || !result.unserved {
+			return reply, result.err
+		}
+	}
+}
+
+// Conn returns the connection that calls now use, dialling if there is none. It is
+// for Borrow, Read, Write and the like: its messages are the client's.
+func (c *Client) Conn(ctx context.Context) (*runtime.Conn, error) {
+	s, err := c.session(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.conn, nil
+}
+
+// Close fails waiting and later calls with [runtime.ErrClosed], and closes the
+// connection, which cancels their handlers.
+func (c *Client) Close() error {
+	c.mu.Lock()
+	c.closed = true
+	c.current.Store(nil)
+	c.endAttempt(c.attempt, nil, errClientClosed)
+	sessions := c.sessions
+	c.sessions = nil
+	c.mu.Unlock()
+	for _, s := range sessions {
+		s.mu.Lock()
+		s.fail(errClientClosed)
+		s.mu.Unlock()
+	}
+	// Whatever a connection could not deliver belonged to a call that has failed.
+	for conn := range sessions {
+		_ = conn.Close()
+	}
+	return nil
+}
+
+// forget is called once s's connection is closed.
+func (c *Client) forget(s *session) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.sessions, s.conn)
+}

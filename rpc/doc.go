@@ -1,0 +1,28 @@
+// Package rpc makes calls over a [runtime.Conn]: a method's name and some bytes
+// go to a [Server], and bytes or an error come back.
+//
+// A [Client] carries any number of concurrent calls on one connection, and they
+// are answered in any order. A caller's deadline and cancellation reach the
+// handler's context. Requests and replies are copied, so bulk data is better
+// lent: with [Client.CallLend] the handler reads or writes the caller's memory
+// directly.
+//
+// # Errors
+//
+// A call is never repeated. If its error matches [runtime.ErrInFlight], it got
+// no answer and its handler may have run, or may still be running. A
+// [*RemoteError] is what the handler returned. [ErrUnknownMethod] and
+// [ErrServerClosed] come from the server itself.
+//
+// # Limits
+//
+// A method's name has at most 255 bytes. A request or reply must fit in the
+// connection's MaxMessageSize together with its header, or the call fails with
+// [runtime.ErrMessageTooLarge].
+//
+// A connection has at most twice [ServerConfig.Workers] unanswered calls, though
+// never fewer than 128 or more than 65,536 are allowed. Requests over 2 KiB also
+// wait while 8 MiB of them are unanswered. Other callers block, at no cost to the
+// server, and cancellations always get through. The server starts no handler for
+// a client that has left 4 MiB of replies unsent.
+package rpc

@@ -1,0 +1,142 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
+)
+
+// job is a call at the server.
+type job struct {
+	task func() // runAndSend, bound once so that starting a job allocates nothing
+	link link[job]
+
+	sc      *serverConn
+	id      uint16
+	charge  int
+	method  *method
+	ctx     *callContext
+	request []byte
+	buffer  *buffer // holds request
+}
+
+var jobs sync.Pool
+
+func newJob(sc *serverConn, f *rpcwire.Frame) *job {
+	j, ok := jobs.Get().(*job)
+	if !ok {
+		j = new(job)
+		j.task = j.runAndSend
+	}
+	j.sc, j.id, j.charge = sc, f.ID, rpcwire.Charge(len(f.Data))
+	j.method, j.ctx = sc.server.methods.find(f.Method), &callContext{conn: sc.conn}
+	if f.Timeout > 0 {
+		j.ctx.deadline = time.Now().Add(f.Timeout)
+	}
+	return j
+}
+
+func (j *job) recycle() {
+	j.buffer.free()
+	*j = job{task: j.task}
+	jobs.Put(j)
+}
+
+func (j *job) borrow(token []byte) error {
+	if len(token) == 0 {
+		return nil
+	}
+	region, err := j.sc.conn.Borrow(token)
+	if err == nil {
+		j.ctx.region = &region
+	}
+	return err
+}
+
+// release ends the context and the lease. It comes before the reply, so that the
+// caller finds its memory free without asking.
+func (j *job) release() {
+	j.ctx.end(context.Canceled)
+	if j.ctx.region != nil {
+		_ = j.ctx.region.Release()
+	}
+}
+
+func (j *job) runAndSend() {
+	sc := j.sc
+	crowded := j.run()
+	sc.out.flush(context.Background(), crowded)
+}
+
+// run calls the handler, queues the reply and gives up the permit. It reports
+// whether other calls of the connection are unanswered.
+func (j *job) run() (crowded bool) {
+	sc, scratch := j.sc, newBuffer(int(j.method.scratch.Load()))
+	var reply rpcwire.Frame
+	returned := false
+	defer func() {
+		if !returned {
+			reply = j.crashed(recover())
+		}
+		j.release()
+		sc.mu.Lock()
+		sc.answer(j, &reply)
+		crowded = sc.active > 0
+		sc.mu.Unlock()
+		scratch.free()
+		sc.workers.release()
+		if !returned {
+			sc.out.flushLater() // after runtime.Goexit nobody else would
+		}
+	}()
+	reply = j.invoke(scratch.bytes)
+	returned = true
+	return false
+}
+
+func (j *job) invoke(scratch []byte) rpcwire.Frame {
+	var data []byte
+	err := j.ctx.Err()
+	if err == nil {
+		start := now()
+		data, err = j.method.handler(j.ctx, j.request, scratch)
+		j.method.note(now()-start, len(data))
+	}
+	if err != nil {
+		return j.failure(err)
+	}
+	reply := rpcwire.Frame{Kind: rpcwire.Reply, Data: data}
+	if size, limit := reply.Size(), j.sc.out.limit; size > limit {
+		reply.Status, reply.Data = rpcwire.TooLarge, []byte(describeSize(size, limit))
+	}
+	return reply
+}
+
+func (j *job) failure(err error) rpcwire.Frame {
+	if errors.Is(j.ctx.Err(), context.DeadlineExceeded) {
+		return rpcwire.Frame{Status: rpcwire.Expired}
+	}
+	reply := rpcwire.Frame{Status: rpcwire.Failed, Data: []byte(err.Error())}
+	if remote, ok := errors.AsType[*RemoteError](err); ok {
+		if reply.Code = remote.Code; string(reply.Data) == remote.Error() {
+			reply.Data = []byte(remote.Message)
+		}
+	}
+	return reply
+}
+
+// crashed reports a handler that did not return. Its stack stays in the server's log.
+func (j *job) crashed(value any) rpcwire.Frame {
+	text := "it called runtime.Goexit"
+	if value != nil {
+		text = fmt.Sprint(value)
+	}
+	logger(j.sc.conn).Error("rpc handler panicked", zap.String("method", j.method.name), zap.String("panic", text), zap.Stack("stack"))
+	return rpcwire.Frame{Status: rpcwire.Failed, Data: fmt.Appendf(nil, "the handler of %q panicked: %s", j.method.name, text)}
+}

@@ -1,0 +1,213 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// session is a client's use of one connection.
+//
+// It has no goroutine. One of the waiting callers reads the connection, delivers
+// what it finds to the others, and passes the turn on when its own reply has come.
+type session struct {
+	client  *Client
+	conn    *runtime.Conn
+	in      inbox
+	out     outbox
+	retired atomic.Bool // refusal is set
+
+	mu        sync.Mutex
+	window    window
+	reading   bool
+	followers list[call] // wait for a reply while another goroutine reads
+	callers   int        // goroutines with a call that was admitted
+	resuming  int        // those of them that were woken and have not yet run
+	abandoned int        // unanswered calls whose callers have left
+
+	refusal error // why it takes no new calls
+	served  bool  // a call was answered
+	drained bool  // the server says that no unanswered call reached a handler
+	failed  bool
+}
+
+func newSession(client *Client, conn *runtime.Conn) (*session, error) {
+	limit, err := frameLimit(conn)
+	if err != nil {
+		return nil, err
+	}
+	s := &session{client: client, conn: conn, in: inbox{conn: conn}, out: outbox{conn: conn, limit: limit}}
+	s.window.size = rpcwire.MinWindow
+	s.out.put(&rpcwire.Frame{Kind: rpcwire.Hello})
+	return s, nil
+}
+
+// usable reports whether the session takes new calls.
+func (s *session) usable() bool {
+	if s.retired.Load() {
+		return false
+	}
+	// Nobody reads an idle connection, so its end is noticed here.
+	err := s.conn.Err()
+	if err != nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.retire(errEnded(err))
+		s.passTurn()
+	}
+	return err == nil
+}
+
+func (s *session) history() (served bool, why error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.served, s.refusal
+}
+
+// retire refuses new calls, and lets those that were sent finish.
+func (s *session) retire(why error) {
+	if s.refusal != nil {
+		return
+	}
+	s.refusal = why
+	s.retired.Store(true)
+	for c := s.window.dismiss(); c != nil; c = s.window.dismiss() {
+		c.finish(result{err: why, unserved: true})
+	}
+}
+
+// fail ends every call, and the connection.
+func (s *session) fail(why error) {
+	if s.failed {
+		return
+	}
+	s.failed = true
+	s.retire(why)
+	for _, slot := range s.window.slots {
+		switch c := slot.call; {
+		case c == nil:
+		case c.state == sent && !s.drained:
+			s.deliver(c, result{err: inFlight(why)})
+		default:
+			s.deliver(c, result{err: why, unserved: true})
+		}
+	}
+	s.window, s.abandoned = window{}, 0
+	go func() {
+		_ = s.conn.Close()
+		s.client.forget(s)
+	}()
+}
+
+func (s *session) deliver(c *call, r result) {
+	if c.link.leave() {
+		s.resume(c)
+	}
+	c.result, c.state = r, finished
+}
+
+// resume wakes a caller that is likely to send something soon.
+func (s *session) resume(c *call) {
+	c.resuming = true
+	s.resuming++
+	c.poke()
+}
+
+// passTurn sees to it that the connection is read if it must be, and closed when it is of no more use.
+func (s *session) passTurn() {
+	switch {
+	case s.refusal != nil && s.callers == 0:
+		s.fail(s.refusal)
+	case s.reading:
+	case s.followers.front() != nil:
+		s.followers.front().poke()
+	case s.abandoned > 0:
+		// Their replies return the credit that other callers may be waiting for.
+		s.reading = true
+		go s.readAbandoned()
+	}
+}
+
+func (s *session) readAbandoned() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.abandoned > 0 && s.followers.front() == nil {
+		s.read(context.Background())
+	}
+	s.reading = false
+	s.passTurn()
+}
+
+// read handles one message, unless ctx ends first. It lets go of the lock while it waits.
+func (s *session) read(ctx context.Context) {
+	s.reading = true
+	s.mu.Unlock()
+	err := s.in.receive(ctx)
+	s.mu.Lock()
+	s.reading = false
+	if err != nil && !errors.Is(err, ctx.Err()) {
+		s.fail(errEnded(err))
+	}
+	var f rpcwire.Frame
+	for more := err == nil; more && !s.failed; {
+		if more, err = s.in.next(&f); err == nil {
+			err = s.frameArrived(&f)
+		}
+		if err != nil {
+			s.fail(errMalformed("server", err))
+		}
+	}
+}
+
+func (s *session) frameArrived(f *rpcwire.Frame) error {
+	switch f.Kind {
+	case rpcwire.Hello:
+		if f.Window < rpcwire.MinWindow || f.Window > rpcwire.MaxWindow {
+			return fmt.Errorf("it offers a window of %d calls", f.Window)
+		}
+		s.window.size = int(f.Window)
+		s.admitWaiting()
+	case rpcwire.Reply:
+		return s.replyArrived(f)
+	case rpcwire.Draining:
+		s.retire(ErrServerClosed)
+	case rpcwire.Drained:
+		s.drained = true
+		s.fail(ErrServerClosed)
+	case rpcwire.Fault:
+		s.fail(fmt.Errorf("%w: the rpc server hung up, saying %.200q", runtime.ErrPeerLost, f.Data))
+	default:
+		return fmt.Errorf("only a client may send a frame of kind %d", f.Kind)
+	}
+	return nil
+}
+
+func (s *session) replyArrived(f *rpcwire.Frame) error {
+	if !s.window.awaits(f.ID) {
+		return fmt.Errorf("it answered call %d, which is not waiting", f.ID)
+	}
+	refused := f.Status == rpcwire.Refused
+	s.served = s.served || !refused
+	switch c := s.window.release(f.ID); {
+	case c == nil:
+		s.abandoned--
+	case f.Status == rpcwire.OK:
+		s.deliver(c, result{reply: append(c.reply, f.Data...)})
+	default:
+		s.deliver(c, result{err: replyError(f, c.method), unserved: refused})
+	}
+	s.admitWaiting()
+	return nil
+}
+
+func (s *session) admitWaiting() {
+	for c := s.window.admitNext(); c != nil; c = s.window.admitNext() {
+		s.callers++
+		s.resume(c)
+	}
+}
