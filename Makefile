@@ -6,7 +6,7 @@ MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path './.*' -
 # $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test lint cross test-lab clean
+.PHONY: test lint cross test-lab bench bench-lab bench-chart clean
 
 # The second run has the tests that count allocations, which the race detector disturbs.
 test:
@@ -29,6 +29,17 @@ cross:
 
 test-lab:
 	scripts/test-lab
+
+# BENCHFLAGS='-h' lists the flags. Paths in them are relative to this directory.
+build-bench = go build -C bench -o ../.build/bench .
+
+bench:
+	$(build-bench)
+	.build/bench $(BENCHFLAGS)
+
+bench-lab:
+	$(build-bench)
+	RDMALAB_TIMEOUT=$${RDMALAB_TIMEOUT:-1800} scripts/rdmalab .build/bench -lab $(BENCHFLAGS)
 
 clean:
 	rm -rf .build

@@ -1,0 +1,129 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/perf"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// fleet is many connections, for which neither application keeps a buffer.
+type fleet []*runtime.Conn
+
+const fleetDialers = 4
+
+func echoAll(ctx context.Context, c *runtime.Conn) error {
+	for {
+		message, err := c.Recv(ctx)
+		if err != nil {
+			return err
+		}
+		err = c.Send(ctx, message)
+		_ = message.Free()
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (j job) dialFleet(ctx context.Context, rt *runtime.Runtime) (fleet, error) {
+	f := make(fleet, j.Idle)
+	dial := func(c **runtime.Conn) (err error) {
+		*c, err = j.dial(ctx, rt, j.Server[fleetAddr])
+		return err
+	}
+	first := min(len(f), 100)
+	before, err := openDescriptors()
+	if err == nil {
+		err = f[:first].each(dial)
+	}
+	if err != nil || first == len(f) {
+		return f, err
+	}
+	after, err := openDescriptors()
+	if err != nil {
+		return nil, err
+	}
+	each := (after - before) / first
+	if need, have := after+each*len(f[first:]), descriptorLimit(); need > have {
+		return nil, doesNotFit(fmt.Sprintf("%d connections of %d descriptors each need ulimit -n above %d, and it cannot be raised from %d",
+			len(f), each, need, have))
+	}
+	return f, f[first:].each(dial)
+}
+
+func (f fleet) each(do func(**runtime.Conn) error) error {
+	var next atomic.Int64
+	return perf.Share(len(f), fleetDialers, func(int) error { return do(&f[next.Add(1)-1]) })
+}
+
+// park leaves a goroutine blocked in Recv on each connection.
+func (f fleet) park(ctx context.Context) {
+	for _, c := range f {
+		go func() { _, _ = c.Recv(ctx) }() // alive reports a failure
+	}
+}
+
+func (f fleet) alive() error {
+	for _, c := range f {
+		if err := c.Err(); err != nil {
+			return fmt.Errorf("an idle connection ended: %w", err)
+		}
+	}
+	return nil
+}
+
+// burst is messages that are all sent before their echoes are received.
+type burst struct{ count, size int }
+
+// bursts go round every buffer of a connection: its 128 KiB of frames, and on
+// shm a ring with 128 cells for small records and 256 KiB for the others.
+func bursts(t runtime.Transport) []burst {
+	if t == runtime.Verbs {
+		return []burst{{5, 32 << 10}}
+	}
+	return []burst{{160, 16}, {10, 32 << 10}}
+}
+
+func (b burst) exchange(ctx context.Context, c *runtime.Conn, pattern []byte) error {
+	for range b.count {
+		if err := c.SendBytes(ctx, pattern[:b.size]); err != nil {
+			return err
+		}
+	}
+	for range b.count {
+		message, err := c.Recv(ctx)
+		if err != nil {
+			return err
+		}
+		same := bytes.Equal(message.Bytes(), pattern[:b.size])
+		_ = message.Free()
+		if !same {
+			return perf.ErrCorrupt
+		}
+	}
+	return nil
+}
+
+// connectFleet dials in its run, so that the run's growth in memory is the fleet's.
+func connectFleet(ctx context.Context, j job) (measurer, error) {
+	rt, err := j.newRuntime()
+	pattern := make([]byte, 32<<10)
+	perf.Scramble(pattern)
+	return func() (reply, error) {
+		f, err := j.dialFleet(ctx, rt)
+		if err != nil {
+			return reply{}, err
+		}
+		for _, b := range bursts(j.Transport) {
+			if err := f.each(func(c **runtime.Conn) error { return b.exchange(ctx, *c, pattern) }); err != nil {
+				return reply{}, err
+			}
+		}
+		f.park(ctx)
+		return reply{}, f.alive()
+	}, err
+}

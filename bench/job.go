@@ -1,0 +1,127 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/verbena-rdma/verbena/bench/internal/report"
+	"github.com/verbena-rdma/verbena/internal/perf"
+	"github.com/verbena-rdma/verbena/pollers"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// job is a contender written in Go: what its processes are to do.
+type job struct {
+	Program   string // a key of programs
+	Spec      perf.Spec
+	Statistic statistic
+	Duration  time.Duration // of a run; 0: runLength
+	Group     int           // operations for each reading of the clock; 0: 1
+	Env       []string
+
+	Transport runtime.Transport
+	Poll      pollers.Mode
+	Active    int // connections that share the work; 0: 1
+	Idle      int // connections beside them
+	Load      int // goroutines for each processor that compute throughout a run
+	Tool      *tool
+
+	// Filled in for each process.
+	Device  string
+	Server  []string // its addresses; nil in the server itself
+	Profile string
+}
+
+const runLength = 100 * time.Millisecond
+
+// statistic is the figure that a job reports.
+type statistic int
+
+const (
+	medianTime statistic = iota
+	meanTime
+	rate
+	bandwidth
+	allocations // for each operation, in all the processes
+	residentPerConn
+)
+
+func (j job) sample(o outcome) sample {
+	switch j.Statistic {
+	case medianTime:
+		s := sample{value: float64(o.Result.Times.Quantile(0.5))}
+		if j.Group <= 1 { // a group's mean hides the tail
+			s.times = o.Result.Times
+		}
+		return s
+	case meanTime:
+		return sample{value: o.Result.Mean()}
+	case rate:
+		return sample{value: o.Result.Rate()}
+	case bandwidth:
+		return sample{value: o.Result.Rate() * float64(j.Spec.Size)}
+	case allocations:
+		var total uint64
+		for i := range o.after {
+			total += o.after[i].Mallocs - o.before[i].Mallocs
+		}
+		return sample{value: float64(total) / float64(o.AllOps)}
+	default:
+		growth := func(i int) float64 { return float64(o.after[i].Resident-o.before[i].Resident) / float64(j.Idle) }
+		return sample{
+			value: max(growth(0), growth(1)),
+			note:  fmt.Sprintf("client %s, server %s", report.Bytes.Format(growth(0)), report.Bytes.Format(growth(1))),
+		}
+	}
+}
+
+// program is the code of a contender.
+type program struct {
+	// serve, if there is a server, starts it and returns its addresses.
+	serve func(context.Context, job) ([]string, error)
+	// connect readies the client.
+	connect func(context.Context, job) (measurer, error)
+	version string
+}
+
+// measurer makes one run.
+type measurer func() (reply, error)
+
+var programs = map[string]program{
+	"verbena": {serve: serveVerbena, connect: connectVerbena},
+	"fleet":   {serve: serveVerbena, connect: connectFleet},
+	"socket":  {serve: serveSocket, connect: connectSocket},
+	"tool":    {connect: connectTool},
+	"alloc":   {connect: connectAlloc},
+	"heap":    {connect: connectHeap},
+	"standin": {connect: connectStandIn},
+	"purego":  {connect: connectPurego},
+}
+
+// counted adds up a workload's operations.
+type counted struct {
+	perf.Workload
+	ops int
+}
+
+func (c *counted) Do(n int) error {
+	c.ops += n
+	return c.Workload.Do(n)
+}
+
+// timing measures w as the job's statistic needs.
+func (j job) timing(w perf.Workload) measurer {
+	d := cmp.Or(j.Duration, runLength)
+	return func() (r reply, err error) {
+		if j.Statistic == medianTime {
+			r.Result, err = perf.Latency(w, d, max(j.Group, 1))
+			return r, err
+		}
+		all := &counted{Workload: w}
+		r.Result, err = perf.Throughput(all, d, j.Spec.Unit()*max(j.Active, 1))
+		r.AllOps = all.ops
+		return r, err
+	}
+}

@@ -1,0 +1,158 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"runtime/pprof"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/perf"
+)
+
+// jobVariable holds a job, as JSON, in the processes that the harness starts.
+const jobVariable = "VERBENA_BENCH_JOB"
+
+// order is a line on such a process's input. It replies on its output to each,
+// and once before them. It exits when its input ends.
+type order string
+
+const (
+	begin   order = "begin" // a run is about to start
+	measure order = "measure"
+	end     order = "end"
+)
+
+type reply struct {
+	Err        string
+	DoesNotFit doesNotFit
+	Addrs      []string // of a server
+
+	// To measure.
+	Result perf.Result
+	AllOps int    // with the warm-up's
+	Output string // of a tool
+
+	// To begin and end.
+	Mallocs  uint64
+	Resident int64
+}
+
+func work(text string) int {
+	var j job
+	err := json.Unmarshal([]byte(text), &j)
+	if err == nil {
+		err = j.work()
+	}
+	if err != nil {
+		respond(reply{}, err)
+		return 1
+	}
+	return 0
+}
+
+func respond(r reply, err error) {
+	if err != nil && !errors.As(err, &r.DoesNotFit) {
+		r.Err = err.Error()
+	}
+	_ = json.NewEncoder(os.Stdout).Encode(r) // if the harness has gone, so has the input
+}
+
+func (j job) work() error {
+	// A context that can be cancelled costs what a user's would.
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	var (
+		ready reply
+		run   measurer
+		err   error
+	)
+	if p := programs[j.Program]; p.serve != nil && j.Server == nil {
+		ready.Addrs, err = p.serve(ctx, j)
+	} else {
+		run, err = p.connect(ctx, j)
+	}
+	if err != nil {
+		return err
+	}
+	if j.Profile != "" {
+		file, err := os.Create(j.Profile)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		if err := pprof.StartCPUProfile(file); err != nil {
+			return err
+		}
+		defer pprof.StopCPUProfile()
+	}
+	respond(ready, nil)
+	j.obey(run)
+	return nil
+}
+
+func (j job) obey(run measurer) {
+	var busy load
+	for orders := bufio.NewScanner(os.Stdin); orders.Scan(); {
+		switch order(orders.Text()) {
+		case begin:
+			r, err := usage()
+			busy.start(j.Load * runtime.GOMAXPROCS(0))
+			respond(r, err)
+		case measure:
+			respond(run())
+		case end:
+			busy.stop()
+			respond(usage())
+		}
+	}
+}
+
+func usage() (r reply, err error) {
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	r.Mallocs = stats.Mallocs
+	r.Resident, err = resident()
+	return r, err
+}
+
+// load is goroutines that never block or yield.
+type load struct {
+	stopping atomic.Bool
+	running  sync.WaitGroup
+}
+
+func (l *load) start(goroutines int) {
+	l.stopping.Store(false)
+	for range goroutines {
+		l.running.Go(func() {
+			for spins := 0; !l.stopping.Load(); {
+				spins++
+			}
+		})
+	}
+}
+
+func (l *load) stop() {
+	l.stopping.Store(true)
+	l.running.Wait()
+}
+
+// complain reports a server's error, unless the process is ending anyway, as it
+// soon does when its client's has.
+func complain(ctx context.Context, err error) {
+	if err == nil {
+		return
+	}
+	select {
+	case <-ctx.Done():
+	case <-time.After(5 * time.Second):
+		fmt.Fprintln(os.Stderr, "bench: the server:", err)
+	}
+}
