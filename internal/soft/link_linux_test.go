@@ -30,7 +30,7 @@ func TestCloseDeliversThenFlushes(t *testing.T) {
 			a.next(driver.Success)
 		}
 		// Closing with unread input would reset the connection.
-		a.until("the greeting", func() bool { return a.link.Received() > 0 })
+		a.until("the greeting", func() bool { return a.link.Received() > 0 && b.link.Received() > 0 })
 		check(t, a.link.Close())
 		for range 3 {
 			b.next(driver.Success)

@@ -3,6 +3,7 @@ package soft
 import (
 	"bytes"
 	"encoding/binary"
+	"io"
 	"net"
 	"slices"
 	"testing"
@@ -71,6 +72,28 @@ func TestPacketsReachOnlyTheirLinksQueuePairs(t *testing.T) {
 		t.Fatalf("got %+v", c)
 	}
 	e.quiet()
+}
+
+func TestWriteCutShortIsRefused(t *testing.T) {
+	e, peer := scripted(t, tcpPair)
+	m := e.memory(8)
+	b := e.packets(packet.Header{
+		Kind: packet.Write, Flags: packet.Extended | packet.AckWanted, Len: 8, Total: 8, Addr: addressOf(m.bytes), Key: m.RemoteKey(),
+	})
+	most := len(b) - 1
+	must(peer.Write(b[:most]))
+	e.until("the write", func() bool { return e.link.Received() == uint64(most) })
+	e.closeQP()
+	must(peer.Write(b[most:]))
+	e.until("the last byte", func() bool { return e.link.Received() > uint64(most) })
+
+	var answer [packet.GreetingSize + packet.BaseSize]byte
+	var h packet.Header
+	check(t, peer.SetDeadline(time.Now().Add(patience)))
+	must(io.ReadFull(peer, answer[:]))
+	if must(h.Decode(answer[packet.GreetingSize:])); h.Code != packet.Unreachable || m.bytes[7] != 0 {
+		t.Fatalf("got %+v, with memory %x", h, m.bytes)
+	}
 }
 
 func TestPeerThatNeverReadsIsDropped(t *testing.T) {

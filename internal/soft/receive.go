@@ -150,8 +150,12 @@ func (l *Link) find(number uint32) *queuePair {
 
 // landing returns where the current payload goes, or nil if it is dropped.
 func (l *Link) landing() *landing {
-	if l.rx.to != nil && l.rx.to.owner != l {
+	if to := l.rx.to; to != nil && to.owner != l {
 		l.rx.to = nil
+		if to.in != nil {
+			// If this was its last packet, the requester would otherwise wait for good.
+			l.nak(&l.rx.header, packet.Unreachable)
+		}
 	}
 	return l.rx.to
 }

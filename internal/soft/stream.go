@@ -11,7 +11,9 @@ import (
 
 const (
 	idleReadSize = 4 << 10
-	// closeGrace is how long a connection may take over its last write, and again over closing.
+	// writeGrace is how long a connection may take over its last write.
+	writeGrace = 250 * time.Millisecond
+	// closeGrace is how long it may then take to close.
 	closeGrace = 50 * time.Millisecond
 	// readGrace is how long the reader may take to deliver what arrived before a write failed.
 	readGrace = time.Second
@@ -172,7 +174,7 @@ func (s *stream) drain() {
 		select {
 		case <-drained:
 		case <-s.broken:
-		case <-time.After(closeGrace):
+		case <-time.After(writeGrace):
 		}
 	}
 }
