@@ -24,6 +24,7 @@ const (
 	inlineOps opSet = sendOps | writeOps | 1<<OpSendInvalidate
 
 	allFlags   = Fence | Signaled | Solicited | Inline
+	plainFlags = Signaled | Solicited
 	atomicSize = 8
 )
 
@@ -130,12 +131,15 @@ func (qp *QP) postChain(reqs []SendRequest) (int, error) {
 		q.reqs = make([]driver.SendRequest, min(2*len(reqs), maxChain))
 	}
 	chain, sges := q.reqs[:len(reqs)], q.sges[:0]
+	plain := qp.plainOps()
 	var refused error
 	for i := range reqs {
 		r := &reqs[i]
-		if refused = qp.check(r); refused != nil || r.Op == OpBind {
-			chain = chain[:i]
-			break
+		if !plain.has(r.Op) || r.Flags&^plainFlags != 0 || len(r.SGEs) > 1 {
+			if refused = qp.check(r); refused != nil || r.Op == OpBind {
+				chain = chain[:i]
+				break
+			}
 		}
 		first := len(sges)
 		sges = appendSGEs(sges, r.SGEs)
@@ -177,6 +181,17 @@ func totalLen(sges []SGE) (n uint64) {
 		n += uint64(sge.Len)
 	}
 	return n
+}
+
+// plainOps are those that check would pass with plainFlags and at most one SGE.
+func (qp *QP) plainOps() opSet {
+	switch {
+	case qp.cfg.Type == UD:
+		return 0
+	case qp.send.noReads:
+		return qp.send.ops & (sendOps | writeOps)
+	}
+	return qp.send.ops & (sendOps | writeOps | 1<<OpRead)
 }
 
 // check refuses what a device would drop in silence, or answer with a bare EINVAL.

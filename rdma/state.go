@@ -338,14 +338,16 @@ func (qp *QP) modify(attr *driver.QPAttr, mask driver.AttrMask) error {
 	return nil
 }
 
-// setState also tells the queues whether they take requests, since a card does
-// not check. It returns once posts that were under way have ended.
+// setState also tells the queues whether they take requests, which not every
+// provider checks. It returns once posts that were under way have ended.
 func (qp *QP) setState(state QPState) {
 	qp.state = state
 	var noSend, noRecv error
 	switch {
 	case qp.closed:
 		noSend, noRecv = ErrClosed, ErrClosed
+	case state == StateError: // on mlx5, a queue that was never ready does not flush
+		return
 	case state < StateRTS:
 		noSend = errNotReadyToSend
 		if state == StateReset {

@@ -179,6 +179,13 @@ func TestFailFlushesEverything(t *testing.T) {
 	a.quiet()
 }
 
+func TestFailDoesNotOpenAQueue(t *testing.T) {
+	e := openEnd(t, deviceName).withQP(rdma.QPConfig{})
+	ok(t, e.qp.Init(rdma.InitAttr{}))
+	ok(t, e.qp.Fail())
+	refused(t, e.try(message(nil)), syscall.EINVAL, "RTS")
+}
+
 func TestResetAllowsAnotherConnection(t *testing.T) {
 	a, b := pair(t, rdma.QPConfig{})
 	a.settle(b)

@@ -55,6 +55,7 @@ type cq struct {
 	pollFrame frame
 	armFrame  frame
 	entries   array[cWC]
+	counted   counted
 }
 
 func (d *device) NewCQ(depth int, ch driver.Channel) (driver.CQ, error) {
@@ -92,6 +93,9 @@ func (q *cq) Poll(into []driver.Completion) (int, error) {
 			wc.wcFlags |= uint32(driver.WithInvalidate)
 		}
 		completionFromC(&into[i], wc)
+	}
+	if n > 0 && q.counted.inUse.Load() {
+		q.counted.note(into[:n])
 	}
 	return n, nil
 }

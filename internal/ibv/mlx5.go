@@ -109,40 +109,44 @@ type dcInitiator struct {
 	ex     *cQPEx
 	dv     *cDVQPEx
 	inline array[cDataBuf]
+	slots  slots
+	cq     *cq
 }
 
-func (i *dcInitiator) open(qp uintptr) error {
-	ex := call(verbs.qpToQPEx, qp)
+func (q *qp) openInitiator(sendCQ *cq) error {
+	ex := call(verbs.qpToQPEx, q.addr)
 	if ex == 0 {
 		return fmt.Errorf("the provider gave a DC initiator no extended interface: %w", errors.ErrUnsupported)
 	}
-	i.ex, i.dv = at[cQPEx](ex), at[cDVQPEx](call(mlx5.qpExFromQPEx, ex))
+	q.dci = &dcInitiator{ex: at[cQPEx](ex), dv: at[cDVQPEx](call(mlx5.qpExFromQPEx, ex)), cq: sendCQ}
+	q.dci.slots.signaled = make([]bool, q.capacity.SendDepth)
+	sendCQ.counted.add(q.Number(), &q.dci.slots)
 	return nil
 }
 
-// postDC posts all of a list at once if it can. A failure takes back the whole
-// list, so it then goes one by one to learn how many fit.
 func (q *qp) postDC(reqs []driver.SendRequest) (int, error) {
+	for i := range reqs {
+		if reqs[i].Op > driver.OpFetchAdd || reqs[i].To == nil {
+			return 0, syscall.EINVAL
+		}
+	}
 	if err := q.dci.inline.reserve(len(q.sends.sges.items)); err != nil {
 		return 0, err
 	}
-	if len(reqs) > 1 && q.postBatch(reqs) == nil {
-		return len(reqs), nil
-	}
-	for i := range reqs {
-		if err := q.postBatch(reqs[i : i+1]); err != nil {
-			return i, err
+	n := q.dci.slots.take(reqs)
+	if n > 0 {
+		if err := q.postBatch(reqs[:n]); err != nil { // which takes them all back
+			q.dci.slots.giveBack(n)
+			return 0, err
 		}
 	}
-	return len(reqs), nil
+	if n < len(reqs) {
+		return n, syscall.ENOMEM
+	}
+	return n, nil
 }
 
 func (q *qp) postBatch(reqs []driver.SendRequest) error {
-	for i := range reqs {
-		if reqs[i].Op > driver.OpFetchAdd || reqs[i].To == nil {
-			return syscall.EINVAL
-		}
-	}
 	f, ex := &q.sends.frame, q.dci.ex
 	f.call(ex.wrStart, addressOf(ex))
 	for i := range reqs {

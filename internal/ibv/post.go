@@ -63,7 +63,7 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	if err := c.reserve(len(reqs), total); err != nil {
 		return 0, err
 	}
-	if q.kind == driver.DCInitiator {
+	if q.dci != nil {
 		return q.postDC(reqs)
 	}
 	wrs, sges := c.wrs.items[:len(reqs)], c.sges.items
@@ -71,7 +71,11 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	binds := false
 	for i := range reqs {
 		r, wr := &reqs[i], &wrs[i]
-		copy(sges, r.SGEs)
+		if len(r.SGEs) == 1 { // spares the usual request a call
+			sges[0] = r.SGEs[0]
+		} else {
+			copy(sges, r.SGEs)
+		}
 		wr.wrID, wr.next, wr.sgList, wr.numSge = r.ID, nextWR, nextSGE, int32(len(r.SGEs))
 		wr.opcode, wr.sendFlags, wr.immData = int32(r.Op), uint32(r.Flags), 0
 		*(*cRDMAWR)(unsafe.Pointer(&wr.wr)) = cRDMAWR{r.RemoteAddr, r.RemoteKey}

@@ -15,7 +15,7 @@ type qp struct {
 	addr     uintptr
 	kind     driver.QPType
 	capacity driver.Capacity
-	dci      dcInitiator
+	dci      *dcInitiator // nil on other kinds
 	sends    chain[cSendWR]
 	recvs    receives
 }
@@ -52,7 +52,7 @@ func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 		SendSGE: int(got.maxSendSge), RecvSGE: int(got.maxRecvSge), Inline: int(got.maxInlineData),
 	}
 	if cfg.Type == driver.DCInitiator {
-		if err := q.dci.open(q.addr); err != nil {
+		if err := q.openInitiator(sendCQ); err != nil {
 			return nil, errors.Join(err, q.Close())
 		}
 	}
@@ -64,12 +64,16 @@ func (q *qp) Number() uint32            { return at[cQP](q.addr).qpNum }
 func (q *qp) Capacity() driver.Capacity { return q.capacity }
 
 func (q *qp) Modify(a *driver.QPAttr, mask driver.AttrMask) error {
-	return q.modify(&cQPAttr{
+	err := q.modify(&cQPAttr{
 		qpState: int32(a.State), pathMtu: mtuCode(a.MTU), qkey: a.QKey, rqPsn: a.RecvPSN, sqPsn: a.SendPSN,
 		destQpNum: a.DestQPN, qpAccessFlags: uint32(a.Access), ahAttr: pathToC(a.Path), pkeyIndex: a.PKeyIndex,
 		maxRdAtomic: a.MaxReadsIssued, maxDestRdAtomic: a.MaxReadsServed, minRnrTimer: a.MinRNRTimer,
 		portNum: a.Port, timeout: a.Timeout, retryCnt: a.Retries, rnrRetry: a.RNRRetries,
 	}, mask)
+	if err == nil && q.dci != nil && a.State == driver.StateReset {
+		q.dci.slots.reset()
+	}
+	return err
 }
 
 func (q *qp) modify(attr *cQPAttr, mask driver.AttrMask) error {
@@ -109,7 +113,10 @@ func (q *qp) PostRecv(reqs []driver.RecvRequest) (int, error) {
 func (q *qp) Close() error {
 	q.sends.free()
 	q.recvs.free()
-	q.dci.inline.free()
+	if q.dci != nil {
+		q.dci.inline.free()
+		q.dci.cq.counted.remove(q.Number())
+	}
 	return q.dev.destroy(verbs.destroyQP, q.addr)
 }
 

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -141,8 +142,16 @@ func TestDC(t *testing.T) {
 		"id=5 flags=0 add 77@10000000000 200000000 sge=8"+address,
 		"id=6 flags=0 swap 77@10000000000 200000000 400000000 sge=8"+address,
 		"posted 7")
-	if n, err := qp.PostSend(reqs); n != 2 || !errors.Is(err, syscall.ENOMEM) {
-		t.Errorf("a queue with room for 2 took %d: %v", n, err)
+
+	// Polling frees the slots up to each signalled request: the first, and then the eighth.
+	for _, room := range []int{2, 1, 7} {
+		if n, err := qp.PostSend(slices.Repeat(reqs, 2)); n != room || !errors.Is(err, syscall.ENOMEM) {
+			t.Errorf("a queue with room for %d took %d: %v", room, n, err)
+		}
+		must(cq.Poll(make([]rdma.Completion, 1)))
+	}
+	if strings.Contains(string(must(os.ReadFile(logPath))), "OVERFLOW") {
+		t.Error("the library was given more than fits")
 	}
 }
 

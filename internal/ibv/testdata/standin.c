@@ -37,19 +37,22 @@ static void note(const char *format, ...)
 struct cq {
 	struct ibv_cq base;
 	struct ibv_wc entries[DEPTH];
+	struct { struct qp *qp; int sequence; } sources[DEPTH];
 	unsigned head, tail;
 };
 
 struct qp {
 	struct ibv_qp_ex ex;
 	struct mlx5dv_qp_ex dv;
-	int dc_type, room, batch, setters, failure;
+	int dc_type, room, sequence, polled, batch, setters, failure;
 	struct ibv_qp_attr attr;
 };
 
-static void complete(struct ibv_qp *qp, uint64_t id)
+static void complete(struct ibv_qp *qp, uint64_t id, int sequence)
 {
 	struct cq *cq = (struct cq *)qp->send_cq;
+	cq->sources[cq->head % DEPTH].qp = (struct qp *)qp;
+	cq->sources[cq->head % DEPTH].sequence = sequence;
 	cq->entries[cq->head++ % DEPTH] = (struct ibv_wc){
 		.wr_id = id, .qp_num = qp->qp_num, .opcode = IBV_WC_RDMA_WRITE,
 		.byte_len = 0xdead, .imm_data = 0xdead, .src_qp = 0xdead, // undefined for a write
@@ -60,8 +63,13 @@ static int poll_cq(struct ibv_cq *base, int room, struct ibv_wc *out)
 {
 	struct cq *cq = (struct cq *)base;
 	int n = 0;
-	while (n < room && cq->tail != cq->head)
-		out[n++] = cq->entries[cq->tail++ % DEPTH];
+	for (; n < room && cq->tail != cq->head; cq->tail++) {
+		unsigned i = cq->tail % DEPTH;
+		struct qp *qp = cq->sources[i].qp;
+		out[n++] = cq->entries[i];
+		qp->room += cq->sources[i].sequence - qp->polled;
+		qp->polled = cq->sources[i].sequence;
+	}
 	return n;
 }
 
@@ -73,7 +81,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
 	}
 	for (; wr; wr = wr->next)
 		if (wr->send_flags & IBV_SEND_SIGNALED)
-			complete(qp, wr->wr_id);
+			complete(qp, wr->wr_id, 0);
 	return 0;
 }
 
@@ -222,8 +230,10 @@ static void build(struct ibv_qp_ex *ex)
 	struct qp *qp = (struct qp *)ex;
 	if (qp->setters != 2)
 		qp->failure = EINVAL;
-	if (++qp->batch > qp->room)
-		qp->failure = ENOMEM;
+	if (++qp->batch > qp->room) // mlx5 would now write over a live request
+		note("OVERFLOW ");
+	if (ex->wr_flags & IBV_SEND_SIGNALED)
+		complete(&ex->qp_base, ex->wr_id, qp->sequence + qp->batch);
 	qp->setters = 0;
 	note("id=%lu flags=%u ", ex->wr_id, ex->wr_flags);
 }
@@ -265,13 +275,13 @@ static void wr_start(EX)
 	qp->setters = 2;
 }
 
-// A failure takes back the whole batch.
 static int wr_complete(EX)
 {
 	struct qp *qp = (struct qp *)ex;
 	if (qp->failure || qp->setters != 2)
 		return qp->failure ?: EINVAL;
 	qp->room -= qp->batch;
+	qp->sequence += qp->batch;
 	note("posted %d\n", qp->batch);
 	return 0;
 }
