@@ -1,0 +1,178 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+const (
+	sysfsDevices = "/sys/class/infiniband"
+	// pinProbe is about what a few connections and their first buffers pin.
+	pinProbe = 4 << 20
+	// ethernetMTU is the path MTU that fits in ordinary 1,500-byte frames.
+	ethernetMTU = 1024
+)
+
+// soundPort passed every check.
+type soundPort struct {
+	device      string
+	number, mtu int
+}
+
+// examine checks the machine's devices, or the one that is named. Port 0 means all.
+func (d *doctor) examine(name string, port int) {
+	var findings []finding
+	for _, device := range d.findDevices(name) {
+		findings = append(findings, d.examineDevice(device, port)...)
+	}
+	for _, f := range findings {
+		if f.verdict == failed && len(d.sound) > 0 {
+			f.verdict = warned
+		}
+		d.record(f)
+	}
+}
+
+// findDevices compares what the kernel has with what the library can see.
+func (d *doctor) findDevices(only string) (names []string) {
+	inKernel, _ := os.ReadDir(sysfsDevices) // absent until an RDMA module is loaded
+	lack := warned
+	if len(inKernel) > 0 || only != "" && only != "soft0" {
+		lack = failed
+	}
+	if err := rdma.KernelSupport(); err != nil {
+		d.record(finding{lack, "library", err.Error(), "install rdma-core's libibverbs and its providers; until then only soft0 can be used"})
+		return nil
+	}
+	d.record(finding{passed, "library", "libibverbs is loaded", ""})
+	visible, err := rdma.Find(rdma.Filter{Name: only})
+	for _, info := range visible {
+		if !info.Software {
+			names = append(names, info.Name)
+		}
+	}
+	hidden := slices.DeleteFunc(inKernel, func(e os.DirEntry) bool {
+		return slices.Contains(names, e.Name()) || only != "" && e.Name() != only
+	})
+	if len(names) > 0 {
+		lack = warned
+	}
+	for _, e := range hidden {
+		d.record(finding{lack, e.Name(), "the kernel has this device, but libibverbs does not list it",
+			"install its provider (ibverbs-providers), run 'modprobe ib_uverbs', and give a container /dev/infiniband"})
+	}
+	switch {
+	case len(names)+len(hidden) > 0:
+	case err != nil:
+		d.record(finding{failed, "devices", err.Error(), "name one that 'verbena devices' lists"})
+	case only == "":
+		d.record(finding{warned, "devices", "this machine has no RDMA device, only soft0",
+			"load the card's driver, or emulate one with 'rdma link add rxe0 type rxe netdev eth0'"})
+	}
+	return names
+}
+
+func (d *doctor) examineDevice(name string, onlyPort int) []finding {
+	dev, err := rdma.Open(name)
+	if err != nil {
+		return []finding{{failed, name + " permissions", err.Error(),
+			"let this user read and write /dev/infiniband/* (rdma-core's udev rules do), and give a container those files"}}
+	}
+	defer dev.Close()
+	pinning := checkPinning(dev)
+	findings := []finding{{passed, name + " permissions", "this user can open it", ""}, pinning}
+	first, last := 1, dev.Attr().Ports
+	if onlyPort != 0 {
+		first, last = onlyPort, onlyPort
+	}
+	for n := first; n <= last; n++ {
+		subject := fmt.Sprintf("%s port %d", name, n)
+		attr, err := dev.Port(n)
+		if err != nil {
+			findings = append(findings, finding{failed, subject, err.Error(), "name a port that 'verbena devices -v' lists"})
+			continue
+		}
+		checks := []finding{checkState(subject, attr)}
+		if attr.State == rdma.PortActive {
+			checks = append(checks, checkGID(subject+" GID", dev, n), checkMTU(subject+" MTU", attr, dev.Info().IWARP))
+		}
+		if pinning.verdict != failed && !slices.ContainsFunc(checks, func(f finding) bool { return f.verdict == failed }) {
+			d.sound = append(d.sound, soundPort{name, n, attr.ActiveMTU})
+		}
+		findings = append(findings, checks...)
+	}
+	return findings
+}
+
+// checkPinning pins real memory, since a capability can lift the limit.
+func checkPinning(dev *rdma.Device) finding {
+	subject := dev.Info().Name + " locked memory"
+	pd, err := dev.NewPD()
+	if err == nil {
+		var region *rdma.MR
+		region, err = pd.Register(make([]byte, pinProbe), rdma.LocalWrite)
+		err = errors.Join(err, region.Close(), pd.Close())
+	}
+	if err != nil {
+		return finding{failed, subject, err.Error(),
+			"run 'ulimit -l unlimited', or add '* - memlock unlimited' to /etc/security/limits.conf and log in again"}
+	}
+	return finding{passed, subject, fmt.Sprintf("pinned %d MiB; ulimit -l is %s", pinProbe>>20, lockedMemoryLimit()), ""}
+}
+
+func lockedMemoryLimit() string {
+	limits, _ := os.ReadFile("/proc/self/limits")
+	match := regexp.MustCompile(`Max locked memory +(\w+)`).FindSubmatch(limits)
+	if match == nil {
+		return "unknown"
+	}
+	if bytes, err := strconv.ParseUint(string(match[1]), 10, 64); err == nil {
+		return fmt.Sprintf("%d KiB, which bounds all the memory in use for RDMA", bytes>>10)
+	}
+	return string(match[1])
+}
+
+func checkState(subject string, attr rdma.PortAttr) finding {
+	text := fmt.Sprintf("%v, %v", attr.State, attr.LinkLayer)
+	switch {
+	case attr.State == rdma.PortActive:
+		return finding{passed, subject, text, ""}
+	case attr.LinkLayer == rdma.LinkInfiniBand:
+		return finding{failed, subject, text, "check the cable, and that a subnet manager such as opensm is running"}
+	}
+	return finding{failed, subject, text, "check the cable, and run 'ip link set DEV up' on the interface that 'rdma link' names"}
+}
+
+func checkGID(subject string, dev *rdma.Device, port int) finding {
+	const cure = "give the port's interface an address, with 'ip addr add ADDR/LEN dev DEV'"
+	gid, err := dev.RecommendedGID(port, netip.Addr{})
+	switch {
+	case err != nil:
+		return finding{failed, subject, err.Error(), cure}
+	case dev.Info().IWARP || gid.Type == rdma.GIDInfiniBand:
+	case !gid.GID.Addr().IsGlobalUnicast():
+		return finding{failed, subject, fmt.Sprintf("none is routable; the best is index %v", gid), cure}
+	case gid.Type != rdma.GIDRoCEv2:
+		return finding{warned, subject, fmt.Sprintf("index %v cannot cross a router", gid), "enable RoCE v2 on the card"}
+	}
+	return finding{passed, subject, fmt.Sprintf("index %v", gid), ""}
+}
+
+func checkMTU(subject string, attr rdma.PortAttr, iwarp bool) finding {
+	text := fmt.Sprintf("%d bytes, of a possible %d", attr.ActiveMTU, attr.MaxMTU)
+	switch {
+	case iwarp || attr.ActiveMTU >= ethernetMTU:
+		return finding{passed, subject, text, ""}
+	case attr.LinkLayer == rdma.LinkInfiniBand:
+		return finding{warned, subject, text + ", which is slow", "raise the MTU in the subnet manager's settings"}
+	}
+	return finding{warned, subject, text + ", which is slow, and too small for programs that assume 1024",
+		"run 'ip link set DEV mtu 1500', or 4200 or more if every switch on the path allows it"}
+}
