@@ -43,3 +43,8 @@ bench-lab:
 
 clean:
 	rm -rf .build
+
+# PINGPONG_FLAGS go to both programs, as in PINGPONG_FLAGS='-e -s 1024'.
+.PHONY: bench-pingpong-rc bench-pingpong-ud
+bench-pingpong-rc bench-pingpong-ud:
+	scripts/bench-pingpong $(@:bench-pingpong-%=%) $(PINGPONG_FLAGS)
