@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -29,6 +30,8 @@ type shutdown struct {
 	peerClosed, ackSent   bool
 	deadline              *time.Timer
 
+	beforeClose atomic.Pointer[func()]
+
 	deaf     bool // completions are ignored
 	released bool
 }
@@ -42,7 +45,14 @@ func (c *Conn) Close() error {
 	return nil
 }
 
+// BeforeClose makes every Close, the runtime's too, call f first. It is for a layer
+// that has accepted bytes and not yet sent them.
+func (c *Conn) BeforeClose(f func()) { c.beforeClose.Store(&f) }
+
 func (c *Conn) beginClose() (first bool) {
+	if f := c.beforeClose.Load(); f != nil {
+		(*f)()
+	}
 	c.mu.Lock()
 	defer c.unlock()
 	if c.askedToLeave {

@@ -67,6 +67,20 @@ func (c *Conn) SendBytes(ctx context.Context, p []byte) error {
 	return err
 }
 
+// AwaitRoom waits until the window has room. A lone sender's next message, of any
+// size, then does not wait for the peer's application.
+func (c *Conn) AwaitRoom(ctx context.Context) error {
+	r := c.newRequest(rdma.OpSend)
+	defer c.recycle(r)
+	c.mu.Lock()
+	defer c.unlock()
+	err := c.admitMessage(ctx, r)
+	if err == nil {
+		c.account.Refund(r.size)
+	}
+	return err
+}
+
 // clearToSend reports whether a message of one frame can go out with no request.
 func (c *Conn) clearToSend(size int) bool {
 	return c.state == open && size <= c.maxMessageSize && !c.failNext &&
