@@ -1,0 +1,112 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/verbena-rdma/verbena/mr"
+)
+
+type reader struct {
+	unread  []byte // the rest of a message, in spill or region
+	spill   []byte
+	region  mr.LocalMemoryRegion
+	greeted int   // bytes of the preamble that have arrived
+	readErr error // ends all reading
+}
+
+func (s *stream) Read(p []byte) (n int, err error) {
+	s.readMu.Lock()
+	defer s.readMu.Unlock()
+	ctx := s.readDeadline.context()
+	if err = ctx.Err(); err == nil && len(p) > 0 {
+		n, err = s.read(ctx, p)
+		s.answered.Store(true)
+	}
+	if err == io.EOF {
+		return 0, io.EOF
+	}
+	return n, s.opError("read", err)
+}
+
+func (s *stream) read(ctx context.Context, p []byte) (int, error) {
+	for s.readErr == nil && s.greeted < len(preamble) {
+		if err := s.readPreamble(ctx); err != nil {
+			return 0, err
+		}
+	}
+	if s.readErr != nil {
+		return 0, s.readErr
+	}
+	if len(s.unread) == 0 {
+		n, err := s.conn.RecvInto(ctx, p)
+		switch {
+		case errors.Is(err, io.ErrShortBuffer):
+			err = s.hold(ctx, n)
+		case err == nil && n == 0:
+			s.readErr, err = io.EOF, io.EOF
+		case err == nil:
+			return n, nil
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	n := copy(p, s.unread)
+	if s.unread = s.unread[n:]; len(s.unread) == 0 {
+		s.dropUnread()
+	}
+	return n, nil
+}
+
+// readPreamble takes one message of the preamble, which a tiny MaxMessageSize splits.
+func (s *stream) readPreamble(ctx context.Context) error {
+	const version = len(preamble) - 1
+	var got [len(preamble)]byte
+	copy(got[:], preamble)
+	n, err := s.conn.RecvInto(ctx, got[s.greeted:])
+	switch {
+	case err != nil && !errors.Is(err, io.ErrShortBuffer):
+		return err
+	case err != nil || n == 0 || string(got[:version]) != preamble[:version]:
+		s.readErr = errors.New("stream: the peer does not speak this protocol; use package stream at both ends")
+	case got[version] != preamble[version]:
+		s.readErr = fmt.Errorf("stream: the peer speaks version %d and this side speaks %d; upgrade the older one", got[version], preamble[version])
+	}
+	s.greeted += n
+	return nil
+}
+
+// hold receives a message that is larger than the caller's buffer. A large one is
+// in a region already, and taking that saves a copy.
+func (s *stream) hold(ctx context.Context, size int) (err error) {
+	if size > maxPiece {
+		s.readErr = fmt.Errorf("stream: the peer sent a message of %d bytes, and the format allows %d", size, maxPiece)
+		return s.readErr
+	}
+	if size > maxSmall {
+		if s.region, err = s.conn.Recv(ctx); !errors.Is(err, mr.ErrNoMemory) {
+			s.unread = s.region.Bytes()
+			return err
+		}
+	}
+	if size > len(s.spill) {
+		s.spill = make([]byte, min(2*size, maxPiece))
+	}
+	n, err := s.conn.RecvInto(ctx, s.spill)
+	s.unread = s.spill[:n]
+	return err
+}
+
+func (s *stream) dropUnread() {
+	_ = s.region.Free() // it may be the zero region
+	s.unread, s.region = nil, mr.LocalMemoryRegion{}
+}
+
+func (s *stream) stopReading() {
+	s.readMu.Lock()
+	defer s.readMu.Unlock()
+	s.dropUnread()
+}

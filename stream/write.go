@@ -1,0 +1,108 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+const (
+	// A Write of up to maxSmall bytes is sent by its caller, with the least delay,
+	// unless it follows longRun bytes that were written with no pause and no Read.
+	maxSmall = 32 << 10
+	longRun  = 64 << 10
+	pause    = 50 * time.Microsecond
+)
+
+var errWriteClosed = fmt.Errorf("stream: CloseWrite was called: %w", net.ErrClosed)
+
+var epoch = time.Now()
+
+type writer struct {
+	announced int // bytes of the preamble that were sent
+	run       int
+	lastWrite time.Duration // since epoch
+	gatherer
+}
+
+func (s *stream) Write(p []byte) (n int, err error) {
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	ctx := s.writeDeadline.context()
+	switch {
+	case ctx.Err() != nil:
+		err = ctx.Err()
+	case s.writeClosed.Load():
+		err = errWriteClosed
+	default:
+		n, err = s.write(ctx, p)
+	}
+	return n, s.opError("write", err)
+}
+
+func (s *stream) write(ctx context.Context, p []byte) (written int, err error) {
+	if s.answered.Swap(false) || time.Since(epoch)-s.lastWrite > pause {
+		s.run = 0
+	}
+	send := s.sendNow
+	bulk := len(p) > maxSmall || s.run >= longRun || s.busy()
+	if bulk {
+		send = s.gather
+	}
+	for err = s.announce(ctx); err == nil && written < len(p); {
+		var n int
+		n, err = send(ctx, p[written:])
+		written += n
+	}
+	if bulk {
+		s.sendRestSoon(written)
+	}
+	s.run, s.lastWrite = min(s.run+written, longRun), time.Since(epoch)
+	return written, err
+}
+
+func (s *stream) announce(ctx context.Context) (err error) {
+	for err == nil && s.announced < len(preamble) {
+		var n int
+		n, err = s.sendNow(ctx, []byte(preamble[s.announced:]))
+		s.announced += n
+	}
+	return err
+}
+
+// sendNow sends the start of p as one message, and returns how much that was.
+func (s *stream) sendNow(ctx context.Context, p []byte) (int, error) {
+	p = p[:min(len(p), maxSmall, s.info.MaxMessageSize)]
+	err := s.conn.SendBytes(ctx, p)
+	if err != nil && !errors.Is(err, runtime.ErrInFlight) {
+		return 0, err
+	}
+	return len(p), err
+}
+
+// CloseWrite sends an empty message after the last bytes. A full window may keep
+// that waiting, so it happens in the background.
+func (s *stream) CloseWrite() error {
+	if err := context.Cause(s.life); err != nil {
+		return s.opError("close", err)
+	}
+	if err := s.conn.Err(); errors.Is(err, runtime.ErrPeerLost) {
+		return s.opError("close", err)
+	}
+	if !s.writeClosed.Swap(true) {
+		go func() {
+			s.writeMu.Lock()
+			defer s.writeMu.Unlock()
+			s.sendPiece()
+			// If it fails, the connection is ending, and the peer learns that instead.
+			if s.announce(s.life) == nil {
+				_, _ = s.sendNow(s.life, nil)
+			}
+		}()
+	}
+	return nil
+}
