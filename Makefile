@@ -41,6 +41,11 @@ bench-lab:
 	$(build-bench)
 	RDMALAB_TIMEOUT=$${RDMALAB_TIMEOUT:-1800} scripts/rdmalab .build/bench -lab $(BENCHFLAGS)
 
+# Redraws docs/performance.svg and the table in docs/performance.md. To fill
+# the file, run both suites with BENCHFLAGS='-json bench/results.json'.
+bench-chart:
+	go run -C bench ./chart results.json ../docs/performance.svg ../docs/performance.md
+
 clean:
 	rm -rf .build
 

@@ -30,7 +30,7 @@ func atMost(ratio float64) report.Target  { return report.Target{AtMost: ratio} 
 func atLeast(ratio float64) report.Target { return report.Target{AtLeast: ratio} }
 
 func allCases() []benchmark {
-	return slices.Concat(deviceCases(), transportCases(), costCases(), busyCases(), memoryCases())
+	return slices.Concat(deviceCases(), transportCases(), costCases(), serviceCases(), busyCases(), memoryCases())
 }
 
 func verbena(t runtime.Transport, spec perf.Spec, s statistic) job {
@@ -69,12 +69,12 @@ func deviceCases() []benchmark {
 		name: "rxe/write-1m", title: "1 MiB writes", unit: report.Bandwidth, target: atLeast(0.95),
 		method:   "Mean bandwidth with 8 writes of one buffer outstanding, each signalled: WriteAsync, against -t 8 -Q 1.",
 		ours:     verbena(runtime.Verbs, perf.Spec{Op: perf.Write, Size: mib, Depth: 8}, bandwidth),
-		peerName: "ib_write_bw", peer: perftest{"ib_write_bw -s 1048576 -t 8 -Q 1 -n 32 -N", "BW average[MB/sec]", mib},
+		peerName: "ib_write_bw", peer: perftest{"ib_write_bw -s 1048576 -t 8 -Q 1 -n 32 -N --perform_warm_up", "BW average[MB/sec]", mib},
 	}, {
 		name: "rxe/write-batch", title: "batched 64 B writes", unit: report.PerSecond, target: atLeast(0.9),
 		method:   "Mean rate with two lists of 64 writes outstanding: WriteBatch, against -t 128 -l 64 -Q 64, inline.",
 		ours:     verbena(runtime.Verbs, perf.Spec{Op: perf.Write, Size: small, Depth: 2, Batch: batch}, rate),
-		peerName: "ib_write_bw", peer: perftest{"ib_write_bw -s 64 -I 64 -t 128 -l 64 -Q 64 -n 8192 -N", "MsgRate[Mpps]", 1e6},
+		peerName: "ib_write_bw", peer: perftest{"ib_write_bw -s 64 -I 64 -t 128 -l 64 -Q 64 -n 8192 -N --perform_warm_up", "MsgRate[Mpps]", 1e6},
 	}}
 }
 
@@ -134,11 +134,41 @@ func costCases() []benchmark {
 	}}
 }
 
+func serviceCases() (cases []benchmark) {
+	for _, c := range []struct {
+		transport runtime.Transport
+		callers   int
+		target    float64
+	}{{runtime.TCP, 1, 3}, {runtime.TCP, 64, 3}, {runtime.SHM, 1, 15}, {runtime.SHM, 64, 8}} {
+		spec := perf.Spec{Op: perf.RPC, Size: small, Depth: c.callers}
+		name, title := fmt.Sprintf("%s/rpc-%d", c.transport, c.callers), fmt.Sprintf("64 B calls, %d at a time", c.callers)
+		cases = append(cases, benchmark{
+			name: name, title: title, unit: report.PerSecond, target: atLeast(c.target),
+			method: "Mean rate of echo calls on one connection, with a context that can be cancelled and has no deadline. " +
+				"grpc-go has its default settings on loopback TCP, with no TLS, and a codec that only copies in place of protobuf.",
+			ours: verbena(c.transport, spec, rate), peerName: "grpc-go", peer: job{Program: "grpc", Spec: spec, Statistic: rate},
+		}, benchmark{
+			name: name + "-allocs", title: "allocations of " + title, unit: report.Allocations, target: atMost(1),
+			method: "Everything that both processes allocate on the heap in a run, over its calls.",
+			ours:   verbena(c.transport, spec, allocations), peerName: "the limit", peer: limit(4),
+		})
+	}
+	callers := func(n int) job {
+		return job{Program: "overload", Transport: runtime.TCP, Spec: perf.Spec{Size: kib, Depth: n}, Statistic: serverPeak, Duration: 4 * time.Second}
+	}
+	return append(cases, benchmark{
+		name: "tcp/overload", title: "a server's memory with 10,000 callers", unit: report.Bytes, target: atMost(1.2),
+		method: "The peak resident set of a server whose 8 workers each sleep 100 µs over a 1 KiB call, " +
+			"against that under just enough callers to fill its window. Any unanswered call fails the case.",
+		once: true, ours: callers(10000), peerName: "128 callers", peer: callers(128),
+	})
+}
+
 func busyCases() (cases []benchmark) {
-	loaded := func(j *job) { j.Load, j.Duration = 2, 200*time.Millisecond }
+	loaded := func(j *job) { j.Load, j.Duration = true, 250*time.Millisecond }
 	alone := func(j *job) { j.Env = []string{"GOMAXPROCS=1"} }
 	socket := job{Program: "socket", Spec: smallEcho}
-	const load = "Both processes also run two goroutines for each processor that never yield."
+	const load = "Both processes also run goroutines that never yield, one more than they have processors."
 	for _, t := range onHost {
 		echo, mean := verbena(t, smallEcho, medianTime), verbena(t, smallEcho, meanTime)
 		crowded := mean.with(func(j *job) { j.Active = 32 })

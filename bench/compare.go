@@ -83,7 +83,11 @@ func (s *series) add() error {
 func (s *series) notes() (notes []string) {
 	if n := s.times.Count(); n > 0 {
 		at := func(q float64) string { return report.Nanoseconds.Format(float64(s.times.Quantile(q))) }
-		notes = append(notes, fmt.Sprintf("%s: median %s, p99 %s, of %d", s.label, at(0.5), at(0.99), n))
+		tail := "p99"
+		if n < 100 {
+			tail = "slowest"
+		}
+		notes = append(notes, fmt.Sprintf("%s: median %s, %s %s, of %d", s.label, at(0.5), tail, at(0.99), n))
 	}
 	if s.note != "" {
 		notes = append(notes, s.label+": "+s.note)

@@ -4,7 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
+
+	"google.golang.org/grpc"
 
 	"github.com/verbena-rdma/verbena/bench/internal/report"
 	"github.com/verbena-rdma/verbena/internal/perf"
@@ -23,9 +27,9 @@ type job struct {
 
 	Transport runtime.Transport
 	Poll      pollers.Mode
-	Active    int // connections that share the work; 0: 1
-	Idle      int // connections beside them
-	Load      int // goroutines for each processor that compute throughout a run
+	Active    int  // connections that share the work; 0: 1
+	Idle      int  // connections beside them
+	Load      bool // more goroutines than processors compute throughout a run
 	Tool      *tool
 
 	// Filled in for each process.
@@ -46,6 +50,7 @@ const (
 	bandwidth
 	allocations // for each operation, in all the processes
 	residentPerConn
+	serverPeak // of its resident memory
 )
 
 func (j job) sample(o outcome) sample {
@@ -68,6 +73,14 @@ func (j job) sample(o outcome) sample {
 			total += o.after[i].Mallocs - o.before[i].Mallocs
 		}
 		return sample{value: float64(total) / float64(o.AllOps)}
+	case serverPeak:
+		trace := o.after[1].Trace
+		var steps []string
+		for tenth := range slices.Chunk(trace, (len(trace)+9)/10) {
+			steps = append(steps, report.Round(float64(slices.Max(tenth))/mib))
+		}
+		note := fmt.Sprintf("all %d calls answered; the server's MiB over time: %s", o.AllOps, strings.Join(steps, ", "))
+		return sample{value: float64(slices.Max(trace)), note: note}
 	default:
 		growth := func(i int) float64 { return float64(o.after[i].Resident-o.before[i].Resident) / float64(j.Idle) }
 		return sample{
@@ -90,14 +103,16 @@ type program struct {
 type measurer func() (reply, error)
 
 var programs = map[string]program{
-	"verbena": {serve: serveVerbena, connect: connectVerbena},
-	"fleet":   {serve: serveVerbena, connect: connectFleet},
-	"socket":  {serve: serveSocket, connect: connectSocket},
-	"tool":    {connect: connectTool},
-	"alloc":   {connect: connectAlloc},
-	"heap":    {connect: connectHeap},
-	"standin": {connect: connectStandIn},
-	"purego":  {connect: connectPurego},
+	"verbena":  {serve: serveVerbena, connect: connectVerbena},
+	"fleet":    {serve: serveVerbena, connect: connectFleet},
+	"socket":   {serve: serveSocket, connect: connectSocket},
+	"grpc":     {serve: serveGRPC, connect: connectGRPC, version: "grpc-go " + grpc.Version},
+	"overload": {serve: serveOverload, connect: connectOverload},
+	"tool":     {connect: connectTool},
+	"alloc":    {connect: connectAlloc},
+	"heap":     {connect: connectHeap},
+	"standin":  {connect: connectStandIn},
+	"purego":   {connect: connectPurego},
 }
 
 // counted adds up a workload's operations.

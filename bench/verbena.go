@@ -22,15 +22,11 @@ func (j job) newRuntime() (*runtime.Runtime, error) {
 	return runtime.New(runtime.Config{Transports: []runtime.Transport{j.Transport}, Device: j.Device, Poll: j.Poll})
 }
 
-func serveVerbena(ctx context.Context, j job) ([]string, error) {
+func serveVerbena(ctx context.Context, j job) (addrs []string, err error) {
 	rt, err := j.newRuntime()
 	if err != nil {
 		return nil, err
 	}
-	return listen(ctx, rt)
-}
-
-func listen(ctx context.Context, rt *runtime.Runtime) (addrs []string, err error) {
 	for _, serve := range []func(*runtime.Conn) error{
 		testAddr:  func(c *runtime.Conn) error { return perf.Serve(ctx, rt, c) },
 		fleetAddr: func(c *runtime.Conn) error { return echoAll(ctx, c) },

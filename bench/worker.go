@@ -42,6 +42,7 @@ type reply struct {
 	// To begin and end.
 	Mallocs  uint64
 	Resident int64
+	Trace    []int64 // of Resident through the run, for serverPeak
 }
 
 func work(text string) int {
@@ -98,18 +99,32 @@ func (j job) work() error {
 }
 
 func (j job) obey(run measurer) {
-	var busy load
+	var (
+		busy  background
+		trace []int64
+	)
 	for orders := bufio.NewScanner(os.Stdin); orders.Scan(); {
 		switch order(orders.Text()) {
 		case begin:
 			r, err := usage()
-			busy.start(j.Load * runtime.GOMAXPROCS(0))
+			busy.stopping.Store(false)
+			if j.Load {
+				for range runtime.GOMAXPROCS(0) + 1 {
+					busy.Go(busy.compute)
+				}
+			}
+			if j.Statistic == serverPeak {
+				busy.Go(func() { trace = busy.watchMemory() })
+			}
 			respond(r, err)
 		case measure:
 			respond(run())
 		case end:
-			busy.stop()
-			respond(usage())
+			busy.stopping.Store(true)
+			busy.Wait()
+			r, err := usage()
+			r.Trace = append(trace, r.Resident)
+			respond(r, err)
 		}
 	}
 }
@@ -122,26 +137,26 @@ func usage() (r reply, err error) {
 	return r, err
 }
 
-// load is goroutines that never block or yield.
-type load struct {
+// background is the goroutines that accompany a run.
+type background struct {
+	sync.WaitGroup
 	stopping atomic.Bool
-	running  sync.WaitGroup
 }
 
-func (l *load) start(goroutines int) {
-	l.stopping.Store(false)
-	for range goroutines {
-		l.running.Go(func() {
-			for spins := 0; !l.stopping.Load(); {
-				spins++
-			}
-		})
+// compute never blocks or yields.
+func (b *background) compute() {
+	for spins := 0; !b.stopping.Load(); {
+		spins++
 	}
 }
 
-func (l *load) stop() {
-	l.stopping.Store(true)
-	l.running.Wait()
+func (b *background) watchMemory() (trace []int64) {
+	for ; !b.stopping.Load(); time.Sleep(50 * time.Millisecond) {
+		if bytes, err := resident(); err == nil { // usage reports the error
+			trace = append(trace, bytes)
+		}
+	}
+	return trace
 }
 
 // complain reports a server's error, unless the process is ending anyway, as it

@@ -8,6 +8,7 @@ import (
 	"io"
 
 	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/rpc"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -21,6 +22,7 @@ const (
 	Read   Op = "read"   // from a region that the server lends
 	Write  Op = "write"  // to such a region
 	Atomic Op = "atomic" // FetchAdd on one of its words
+	RPC    Op = "rpc"    // a call whose reply is its request
 )
 
 // The most that a client may ask of a server.
@@ -71,10 +73,11 @@ type end struct {
 	conn *runtime.Conn
 	Spec
 	regions *[]mr.LocalMemoryRegion
+	client  *rpc.Client
 }
 
 func newEnd(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn, spec Spec) *end {
-	return &end{ctx, rt, conn, spec, new([]mr.LocalMemoryRegion)}
+	return &end{ctx: ctx, rt: rt, conn: conn, Spec: spec, regions: new([]mr.LocalMemoryRegion)}
 }
 
 // alloc returns a region that lasts as long as the test.
@@ -89,6 +92,9 @@ func (e *end) alloc(n int) (mr.LocalMemoryRegion, error) {
 func (e *end) close() error {
 	for _, r := range *e.regions {
 		_ = r.Free()
+	}
+	if e.client != nil {
+		_ = e.client.Close()
 	}
 	return e.conn.Close()
 }
@@ -166,6 +172,8 @@ func (e *end) workload(token mr.Token) (Workload, error) {
 		return newTransfers(e, token)
 	case Atomic:
 		return newAdder(e, token)
+	case RPC:
+		return newCalls(e), nil
 	}
 	return nil, errUnknown(e.Op)
 }
@@ -204,6 +212,8 @@ func (e *end) prepare() (serve func() error, token mr.Token, err error) {
 		return e.serveEcho, token, err
 	case Send:
 		return e.serveSink, nil, nil
+	case RPC:
+		return e.serveCalls, nil, nil
 	case Read, Write:
 		token, err = e.lend(e.span(), mr.Read|mr.Write)
 		return e.awaitClose, token, err
