@@ -85,7 +85,8 @@ func (c *Conn) retireKey(l *Lease) {
 			l.destroyKey()
 			c.mu.Lock()
 			c.endLease(l)
-			c.mu.Unlock()
+			c.pump() // an AllocAsk may have waited for it
+			c.unlock()
 		})
 	default:
 		c.endLease(l)

@@ -193,6 +193,9 @@ func (c *Conn) releasedArrived(number uint64) {
 		c.revokeStall = 0
 	}
 	delete(c.lent, number)
+	if l.remote != nil {
+		c.remoteReleased(l.remote)
+	}
 	c.retireKey(l)
 	for c.revoking.Len() > 0 && (*c.revoking.At(0)).state != revoking {
 		c.revoking.Pop()

@@ -21,6 +21,8 @@ type remoteAllocs struct {
 
 	allocsServing int
 	peerHolds     int64
+	peerReleased  int64        // of that, what is free once its keys are destroyed
+	allocsWaiting []wire.Frame // for that
 	claimed       map[uint64]*Lease
 }
 
@@ -39,6 +41,7 @@ type remoteAlloc struct {
 	region   mem.Local
 	kept     bool // a Claim has begun: the memory outlives the lease
 	claimers int
+	released bool // counted in peerReleased
 	gone     bool // freed, or handed to the application
 }
 
@@ -117,24 +120,31 @@ func (c *Conn) refuseAllocCalls() {
 }
 
 func (c *Conn) allocAskArrived(f *wire.Frame) error {
+	if c.allocsServing+len(c.allocsWaiting) == maxAllocAsks {
+		return fmt.Errorf("it has more than %d AllocAsk frames unanswered", maxAllocAsks)
+	}
+	c.considerAlloc(f)
+	return nil
+}
+
+func (c *Conn) considerAlloc(f *wire.Frame) {
 	reply := wire.Frame{Kind: wire.AllocReply, ID: f.ID}
 	switch limit := c.env.cfg.RemoteAllocLimit; {
 	case c.state != open: // our Close answers it
-	case c.allocsServing == maxAllocAsks:
-		return fmt.Errorf("it has more than %d AllocAsk frames unanswered", maxAllocAsks)
 	case limit == 0:
 		reply.Verdict = wire.NotAllowed
 		c.tell(reply)
-	case f.Size > uint64(limit-c.peerHolds):
+	case f.Size > uint64(limit-c.peerHolds+c.peerReleased):
 		reply.Verdict = wire.OverLimit
 		c.tell(reply)
+	case f.Size > uint64(limit-c.peerHolds):
+		c.allocsWaiting = append(c.allocsWaiting, wire.Frame{ID: f.ID, Size: f.Size})
 	default:
 		size := int(f.Size)
 		c.peerHolds += int64(size)
 		c.allocsServing++
 		c.helpers.Go(func() { c.serveAlloc(reply, size) })
 	}
-	return nil
 }
 
 func (c *Conn) serveAlloc(reply wire.Frame, size int) {
@@ -174,9 +184,27 @@ func (c *Conn) freeRemote(a *remoteAlloc) {
 	}
 }
 
+// remoteReleased lets the peer ask for the bytes again at once, as it cannot
+// know when their key has been destroyed.
+func (c *Conn) remoteReleased(a *remoteAlloc) {
+	if !a.kept {
+		a.released = true
+		c.peerReleased += int64(a.region.Len())
+	}
+}
+
 func (c *Conn) remoteLeaseEnded(l *Lease) {
-	if !l.remote.kept {
-		c.freeRemote(l.remote)
+	a := l.remote
+	if !a.kept {
+		c.freeRemote(a)
+	}
+	if a.released {
+		c.peerReleased -= int64(a.region.Len())
+		waiting := c.allocsWaiting
+		c.allocsWaiting = nil
+		for i := range waiting {
+			c.considerAlloc(&waiting[i])
+		}
 	}
 }
 
