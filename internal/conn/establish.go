@@ -42,6 +42,7 @@ var errTLS = errors.New("RDMA traffic would bypass this socket's TLS; to accept 
 
 // Establish runs the handshake. It owns the socket, and closes it on failure.
 func (e *Env) Establish(ctx context.Context, s Socket) (*Conn, error) {
+	_ = s.SetDeadline(time.Time{}) // one that the caller left would end the connection later
 	offered, missing := e.transportsFor(s.Conn)
 	var id [8]byte
 	_, _ = rand.Read(id[:])
