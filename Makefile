@@ -6,7 +6,7 @@ MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path './.*' -
 # $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test lint cross test-lab bench bench-lab bench-chart clean
+.PHONY: test lint cross test-lab soak bench bench-lab bench-chart clean
 
 # The second run has the tests that count allocations, which the race detector disturbs.
 test:
@@ -29,6 +29,11 @@ cross:
 
 test-lab:
 	scripts/test-lab
+
+# Mixed traffic and faults, with memory that must stay flat.
+SOAK ?= 10m
+soak:
+	go test ./internal/faults -count 1 -timeout 0 -v -run '^TestSoak$$' -soak $(SOAK)
 
 # BENCHFLAGS='-h' lists the flags. Paths in them are relative to this directory.
 build-bench = go build -C bench -o ../.build/bench .

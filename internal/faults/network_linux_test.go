@@ -1,0 +1,185 @@
+//go:build lab
+
+package faults
+
+import (
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/verbena-rdma/verbena/internal/testenv"
+	"github.com/verbena-rdma/verbena/rdma"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// These tests change the veth pair between rxe0 and rxe1, and put it back. The
+// socket uses loopback, so it stays up throughout.
+
+func command(t *testing.T, line string) string {
+	t.Helper()
+	if host, _ := os.Hostname(); host != "rdmalab" {
+		t.Fatalf("%q would change this machine's network; run the test with scripts/test-lab", line)
+	}
+	words := strings.Fields(line)
+	out, err := exec.Command(words[0], words[1:]...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v: %s", line, err, out)
+	}
+	return string(out)
+}
+
+// change runs a command, and its reverse when undo is called or the test ends.
+func change(t *testing.T, line, reverse string) (undo func()) {
+	command(t, line)
+	undone := false
+	undo = func() {
+		if !undone {
+			undone = true
+			command(t, reverse)
+			waitForPorts(t)
+		}
+	}
+	t.Cleanup(undo)
+	return undo
+}
+
+func portOf(t *testing.T, name string) (attr rdma.PortAttr, hasIPv4 bool) {
+	dev, err := rdma.Open(name)
+	check(t, err)
+	defer dev.Close()
+	attr, err = dev.Port(1)
+	check(t, err)
+	gids, err := dev.GIDs(1)
+	check(t, err)
+	for _, entry := range gids {
+		hasIPv4 = hasIPv4 || entry.GID.Addr().Is4()
+	}
+	return attr, hasIPv4
+}
+
+func waitForPorts(t *testing.T) {
+	for _, name := range []string{"rxe0", "rxe1"} {
+		eventually(t, name+" is up", func() bool {
+			attr, hasIPv4 := portOf(t, name)
+			return attr.State == rdma.PortActive && hasIPv4
+		})
+	}
+}
+
+func dropPackets(t *testing.T, link, share string) (undo func()) {
+	return change(t, "tc qdisc add dev "+link+" root netem loss "+share, "tc qdisc del dev "+link+" root")
+}
+
+func wantDrops(t *testing.T, link string) {
+	t.Helper()
+	stats := command(t, "tc -s qdisc show dev "+link)
+	dropped := regexp.MustCompile(`dropped [1-9]\d*`).FindString(stats)
+	if dropped == "" {
+		t.Fatalf("no packet was dropped: %s", stats)
+	}
+	t.Logf("%s %s", link, dropped)
+}
+
+// across has a client on rxe0 and a server on rxe1.
+type across struct {
+	client, server *runtime.Runtime
+	addr           string
+}
+
+func newAcross(t *testing.T, cfg runtime.Config) across {
+	cfg.Transports = append([]runtime.Transport{runtime.Verbs}, cfg.Transports...)
+	near, far := cfg, cfg
+	near.Device, far.Device = "rxe0", "rxe1"
+	a := across{client: newRuntime(t, near), server: newRuntime(t, far)}
+	a.addr = startServer(t, a.server, listen(t, a.server))
+	return a
+}
+
+func (a across) wantRecovery(t *testing.T) {
+	t.Helper()
+	wantIdle(t, a.client)
+	wantIdle(t, a.server)
+	c := dial(t, a.client, a.addr)
+	if info := c.Info(); info.Transport != runtime.Verbs || info.Fallback != nil {
+		t.Fatalf("%+v", info)
+	}
+	useAndClose(t, a.client, c)
+	wantNoMemory(t, a.client)
+	wantNoMemory(t, a.server)
+}
+
+func TestNetworkLosesPackets(t *testing.T) {
+	a := newAcross(t, runtime.Config{})
+	c := greet(t, a.client, dial(t, a.client, a.addr))
+	undo0, undo1 := dropPackets(t, "veth0", "5%"), dropPackets(t, "veth1", "5%")
+	rounds := 0
+	for ; rounds < 3*len(roundSizes); rounds++ {
+		// The device may run out of retries, but must not deliver a wrong byte.
+		if err := c.round(testenv.Context(t), rounds); err != nil {
+			wantError(t, err, runtime.ErrPeerLost)
+			t.Logf("round %d: %v", rounds, err)
+			_ = c.Close()
+			c = greet(t, a.client, dial(t, a.client, a.addr))
+		}
+	}
+	wantDrops(t, "veth0")
+	wantDrops(t, "veth1")
+	undo0()
+	undo1()
+	c.wantWorking(t)
+	check(t, c.Close())
+	a.wantRecovery(t)
+}
+
+func TestNetworkLinkGoesDown(t *testing.T) {
+	a := newAcross(t, runtime.Config{PeerTimeout: peerTimeout})
+	busy, quiet := greet(t, a.client, dial(t, a.client, a.addr)), greet(t, a.client, dial(t, a.client, a.addr))
+	busy.wantWorking(t)
+	s := lendToPeer(t, busy)
+	undo := change(t, "ip link set veth0 down", "ip link set veth0 up")
+	since := time.Now()
+	s.request(testenv.Context(t), busy.scratch)
+	s.wantLoss(t, since, peerTimeout+lateness)
+	wantClosed(t, "an idle connection's Done", quiet.Done())
+	wantError(t, quiet.Err(), runtime.ErrPeerLost)
+
+	_, err := a.client.Dial(testenv.Context(t), a.addr)
+	wantText(t, err, "not active")
+	undo()
+	a.wantRecovery(t)
+}
+
+func TestNetworkHasUnequalMTUs(t *testing.T) {
+	for _, link := range []string{"veth0", "veth1"} {
+		t.Run(link, func(t *testing.T) {
+			change(t, "ip link set "+link+" mtu 1500", "ip link set "+link+" mtu 4500")
+			near, _ := portOf(t, "rxe0")
+			if far, _ := portOf(t, "rxe1"); near.ActiveMTU == far.ActiveMTU {
+				t.Fatalf("both MTUs are %d", near.ActiveMTU)
+			}
+			newAcross(t, runtime.Config{}).wantRecovery(t)
+		})
+	}
+}
+
+func TestNetworkFailsTheProbeVisibly(t *testing.T) {
+	core, logs := observer.New(zap.WarnLevel)
+	a := newAcross(t, runtime.Config{Transports: []runtime.Transport{runtime.TCP}, Logger: zap.New(core)})
+	undo := dropPackets(t, "veth0", "100%")
+	c := dial(t, a.client, a.addr)
+	wantDrops(t, "veth0")
+	wantText(t, c.Info().Fallback, "probe")
+	useAndClose(t, a.client, c)
+	logged := logs.FilterMessageSnippet("fell back").Len()
+	if got := c.Info().Transport; got != runtime.TCP || logged != 2 || a.client.Stats().Fallbacks != 1 {
+		t.Fatalf("connected over %s, with %d log entries and %+v", got, logged, a.client.Stats())
+	}
+	undo()
+	a.wantRecovery(t)
+}
