@@ -1,0 +1,116 @@
+package handshake
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+// visitor is a socket that stands for its whole handshake.
+type visitor struct {
+	net.Conn
+	saysHello      bool
+	served, ousted chan struct{}
+}
+
+func (*visitor) Close() error { return nil }
+
+type door struct {
+	net.Listener
+	visitors chan *visitor
+	failures chan error
+}
+
+func (d door) Accept() (net.Conn, error) {
+	select {
+	case v := <-d.visitors:
+		return v, nil
+	case err := <-d.failures:
+		return nil, err
+	}
+}
+
+func (d door) knock(saysHello bool) *visitor {
+	v := &visitor{saysHello: saysHello, served: make(chan struct{}), ousted: make(chan struct{})}
+	d.visitors <- v
+	return v
+}
+
+// openDoor serves handshakes that last until they are evicted.
+func openDoor(t *testing.T) door {
+	d := door{visitors: make(chan *visitor), failures: make(chan error)}
+	var running atomic.Int32
+	result := make(chan error)
+	go func() {
+		result <- Serve(context.Background(), d, zap.NewNop(), func(ctx context.Context, sock net.Conn, greeted func()) {
+			defer running.Add(-1)
+			if n := running.Add(1); n > MaxPending {
+				t.Errorf("%d handshakes run at once", n)
+			}
+			v, _ := sock.(*visitor)
+			if v.saysHello {
+				greeted()
+			}
+			close(v.served)
+			<-ctx.Done()
+			close(v.ousted)
+		})
+	}()
+	t.Cleanup(func() {
+		d.failures <- errPlanned
+		if err := <-result; !errors.Is(err, errPlanned) || running.Load() != 0 {
+			t.Errorf("Serve gave %v, with %d handshakes running", err, running.Load())
+		}
+	})
+	return d
+}
+
+func await(t *testing.T, what string, c <-chan struct{}) {
+	t.Helper()
+	select {
+	case <-c:
+	case <-time.After(patience):
+		t.Fatalf("timed out waiting until %s", what)
+	}
+}
+
+func wantStaying(t *testing.T, v *visitor) {
+	t.Helper()
+	select {
+	case <-v.ousted:
+		t.Fatal("the wrong socket was evicted")
+	default:
+	}
+}
+
+func TestNewcomerTakesTheOldestStrangersPlace(t *testing.T) {
+	d := openDoor(t)
+	peer := d.knock(true)
+	await(t, "a peer is served", peer.served)
+	oldest := d.knock(false)
+	var newest *visitor
+	for range MaxPending - 2 {
+		newest = d.knock(false)
+	}
+	await(t, "a newcomer is served", d.knock(true).served)
+	await(t, "the oldest stranger is evicted", oldest.ousted)
+	wantStaying(t, peer)
+	wantStaying(t, newest)
+}
+
+func TestRunningOutOfDescriptorsEvictsAStrangerAndGoesOn(t *testing.T) {
+	d := openDoor(t)
+	stranger := d.knock(false)
+	await(t, "the stranger is served", stranger.served)
+	time.Sleep(helloGrace)
+	d.failures <- &net.OpError{Op: "accept", Err: syscall.EMFILE}
+	await(t, "the stranger is evicted", stranger.ousted)
+	d.failures <- &net.OpError{Op: "accept", Err: syscall.ENOBUFS}
+	await(t, "a peer is served", d.knock(true).served)
+}
