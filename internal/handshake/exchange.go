@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/wire"
@@ -76,7 +75,7 @@ func (x *exchange) readHello() (wire.Hello, error) {
 	var magic [len(wire.Magic)]byte
 	for got := 0; got < len(magic); {
 		n, err := x.sock.Read(magic[got:])
-		if got += n; !strings.HasPrefix(wire.Magic, string(magic[:got])) {
+		if got += n; string(magic[:got]) != wire.Magic[:got] {
 			return wire.Hello{}, x.fail(fmt.Errorf("the peer is not Verbena: it began with %q; check the address, and use TLS at both ends or neither", magic[:got]))
 		}
 		if err != nil {

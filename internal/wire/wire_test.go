@@ -49,9 +49,9 @@ var goldenFrames = []struct {
 }
 
 func encodeFrame(f Frame) []byte {
-	b := make([]byte, f.Kind.DataOffset())
+	b := append(make([]byte, f.Kind.DataOffset()), f.Data...)
 	f.PutHead(b)
-	return append(b, f.Data...)
+	return b
 }
 
 func TestGoldenFrames(t *testing.T) {
