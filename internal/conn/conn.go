@@ -202,7 +202,7 @@ func (c *Conn) pump() {
 	if c.state == closing {
 		c.advanceClose()
 	}
-	if len(c.spare) >= repostBatch || len(c.spare) > 0 && c.account.PeerIsShort() {
+	if len(c.spare) > 0 && c.account.PeerIsShort() {
 		c.repost()
 	}
 	if c.control.Len() > 0 {

@@ -9,7 +9,8 @@ import (
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
-// Slots are posted again this many at a time, unless the peer is short of them.
+// Slots are posted again when the peer is short of them, or when this many are
+// spare and a receiver has nothing better to do.
 const repostBatch = 8
 
 func (c *Conn) frameArrived(slot uint8, n int) {

@@ -96,6 +96,9 @@ func (c *Conn) awaitMessage(ctx context.Context) (err error) {
 			if r == nil {
 				r = c.newRequest(rdma.OpSend)
 			}
+			if len(c.spare) >= repostBatch && c.state < ending {
+				c.repost()
+			}
 			err = c.waitIn(ctx, &c.receivers, r)
 		}
 	}
