@@ -100,3 +100,23 @@ func BenchmarkOwnCost(b *testing.B) {
 		}
 	})
 }
+
+// BenchmarkWriteBatch times one write of a batch.
+func BenchmarkWriteBatch(b *testing.B) {
+	eachBench(b, []int{64}, func(b *testing.B, near, far rdmatest.End, size int) {
+		ctx, ts := context.Background(), make([]runtime.Transfer, 64)
+		_, _, remote := share(b, far, near, make([]byte, len(ts)*size), mr.Write)
+		src := region(b, near.Runtime, make([]byte, len(ts)*size))
+		for i := range ts {
+			ts[i] = runtime.Transfer{Local: slice(b, src, i*size, size), Remote: slice(b, remote, i*size, size)}
+		}
+		for i := 0; b.Loop(); i++ {
+			if i%len(ts) != 0 {
+				continue
+			}
+			if _, err := near.Conn.WriteBatch(ctx, ts).Wait(ctx); err != nil {
+				b.Fatal(err)
+			}
+		}
+	})
+}
