@@ -103,17 +103,16 @@ func (l *Lease) destroyKey() {
 }
 
 func (c *Conn) postKeyWork() {
-	for c.keyWork.Len() > 0 && c.sq.len() < messageDepth && c.state < ending {
-		l, w := c.keyWork.Pop(), &c.sq.one[0]
-		*w = rdma.SendRequest{Op: rdma.OpInvalidate, RemoteKey: l.token.Key}
+	for c.keyWork.Len() > 0 && c.sq.used < messageDepth && c.state < ending {
+		l := c.keyWork.Pop()
+		ws := []rdma.SendRequest{{Op: rdma.OpInvalidate, RemoteKey: l.token.Key}}
 		if l.state == binding {
-			c.sq.binding = rdma.Binding{
+			ws[0].Op, ws[0].Bind = rdma.OpBind, &rdma.Binding{
 				Window: l.window.Window, MR: l.parent, Addr: l.token.Addr, Len: uint64(l.token.Len), Access: l.deviceAccess,
 			}
-			w.Op, w.Bind = rdma.OpBind, &c.sq.binding
 		}
-		c.push(w, sendEntry{lease: l, signaled: true})
-		c.post(c.main, c.sq.one[:])
+		c.book(&ws[0], nil, true).lease = l
+		c.post(c.main, ws)
 	}
 }
 

@@ -157,7 +157,7 @@ func (r *request) piece(at *cursor, sges []rdma.SGE, limit int) (count, bytes in
 	for count < len(sges) && bytes < limit && at.segment < len(r.segments) {
 		s := &r.segments[at.segment]
 		n := min(s.len-at.offset, limit-bytes)
-		sges[count] = rdma.SGE{Addr: s.addr + uint64(at.offset), Len: uint32(n), Key: s.key}
+		sges[count].Addr, sges[count].Len, sges[count].Key = s.addr+uint64(at.offset), uint32(n), s.key
 		count++
 		bytes += n
 		if at.offset += n; at.offset == s.len {

@@ -52,7 +52,6 @@ type outcome struct {
 	err         error
 	posted      int // work requests not yet completed
 	liveIndex   int
-	extensible  int // how many segments there were when the last hold last grew
 	askID       uint64
 	operands    [2]uint64
 	result      uint64

@@ -13,7 +13,7 @@ const (
 
 	firstStagingCell = credit.Slots // the receive slots come first
 	inlineCell       = firstStagingCell + stagingCells
-	wordsCell        = inlineCell + 1 // an atomic's result for each send queue entry, then the proof word
+	wordsCell        = inlineCell + 1 // an atomic's result for each run of the send queue, then the proof word
 	ringSize         = (wordsCell + 1) * wire.FrameSize
 
 	proofOffset = wordsCell*wire.FrameSize + 8*sendEntries

@@ -35,20 +35,24 @@ const (
 	maxControlBacklog = 2*lease.MaxLive + 4*credit.WindowMessages
 )
 
-// sendEntry is one work request on the main send queue.
-type sendEntry struct {
+// run is neighbouring work requests of the main send queue that belong to one
+// request, or to none. Only its last can be signalled.
+type run struct {
 	request  *request
-	lease    *Lease // whose window it binds or invalidates
-	bytes    int32
-	staged   bool
+	lease    *Lease // whose window the last one binds or invalidates
+	length   int
+	bytes    int
+	staged   int
 	signaled bool
 	done     bool
 }
 
 // sendQueue counts the main send queue, which is never overrun.
 type sendQueue struct {
-	entries    [sendEntries]sendEntry
-	head, tail uint32
+	head, tail uint32 // in runs
+	last       *run   // nil if it is signalled
+	lastID     uint64
+	used       int // entries
 	bytes      int
 	inline     int // the largest request that the device copies while it is posted
 	maxSGE     int
@@ -57,31 +61,33 @@ type sendQueue struct {
 
 	quietEntries, quietStaged int // since the last signalled request
 
-	one     [1]rdma.SendRequest
-	oneSGE  [1]rdma.SGE
-	chain   *chain
-	binding rdma.Binding
+	one    [1]rdma.SendRequest // a frame
+	oneSGE [1]rdma.SGE
+	chain  *chain
+	runs   [sendEntries]run
 }
 
-func (q *sendQueue) len() int { return int(q.tail - q.head) }
-
-// push books the entry that w will take, and gives w its ID and Signaled flag.
-func (c *Conn) push(w *rdma.SendRequest, e sendEntry) {
+// book takes an entry for w on behalf of r, and gives w its ID and Signaled flag.
+func (c *Conn) book(w *rdma.SendRequest, r *request, signaled bool) *run {
 	q := &c.sq
-	q.bytes += int(e.bytes)
-	q.quietEntries++
-	if e.staged {
-		q.staged++
-		q.quietStaged++
+	e := q.last
+	if e == nil || e.request != r {
+		index := q.tail % sendEntries
+		q.tail++
+		e = &q.runs[index]
+		e.request, q.last, q.lastID = r, e, c.member.ID(idMainSend|index)
+		if r != nil {
+			r.posted++
+		}
 	}
-	if e.signaled || q.quietEntries == maxQuietEntries || q.quietStaged == maxQuietStaged {
-		e.signaled, q.quietEntries, q.quietStaged = true, 0, 0
+	w.ID = q.lastID
+	e.length++
+	q.used++
+	if q.quietEntries++; signaled || q.quietEntries == maxQuietEntries {
+		e.signaled, q.last, q.quietEntries, q.quietStaged = true, nil, 0, 0
 		w.Flags |= rdma.Signaled
 	}
-	index := q.tail % sendEntries
-	q.entries[index] = e
-	q.tail++
-	w.ID = c.member.ID(idMainSend | index)
+	return e
 }
 
 func (c *Conn) post(qp *rdma.QP, ws []rdma.SendRequest) {
@@ -91,29 +97,29 @@ func (c *Conn) post(qp *rdma.QP, ws []rdma.SendRequest) {
 	c.unflushed = c.link != nil
 }
 
-// retire handles the completion of an entry, which stands for the unsignalled
-// ones before it. On iWARP it may overtake an earlier read, so the signalled
-// ones wait for their own.
+// retire handles the completion of a run, which stands for the unsignalled ones
+// before it. On iWARP it may overtake an earlier read, so the signalled ones
+// wait for their own.
 func (c *Conn) retire(index uint32) {
 	q := &c.sq
-	q.entries[index].done = true
+	q.runs[index%sendEntries].done = true
 	for i := q.head % sendEntries; i != index; i = (i + 1) % sendEntries {
-		if e := &q.entries[i]; !e.signaled {
+		if e := &q.runs[i]; !e.signaled {
 			e.done = true
 		}
 	}
-	for q.head != q.tail && q.entries[q.head%sendEntries].done {
+	for q.runs[q.head%sendEntries].done {
 		i := q.head % sendEntries
-		e := q.entries[i]
-		q.entries[i] = sendEntry{}
+		e := &q.runs[i]
+		r, l := e.request, e.lease
 		q.head++
-		q.bytes -= int(e.bytes)
-		if e.staged {
-			q.staged--
-		}
-		if e.lease != nil {
-			c.keyWorkDone(e.lease)
-		} else if r := e.request; r != nil {
+		q.used -= e.length
+		q.bytes -= e.bytes
+		q.staged -= e.staged
+		*e = run{}
+		if l != nil {
+			c.keyWorkDone(l)
+		} else if r != nil {
 			if r.posted--; r.posted == 0 && r.list == nil {
 				if r.op == rdma.OpCompareAndSwap || r.op == rdma.OpFetchAdd {
 					r.result = binary.NativeEndian.Uint64(c.ring.bytes[wordOffset(i):])
@@ -130,7 +136,7 @@ func (c *Conn) canSend(n, size int, class credit.Class) bool {
 	if class == credit.Control {
 		depth, cells = sendDepth, stagingCells
 	}
-	return c.state < ending && c.account.CanSend(n, class) && c.sq.len()+n <= depth &&
+	return c.state < ending && c.account.CanSend(n, class) && c.sq.used+n <= depth &&
 		(size <= c.sq.inline || c.sq.staged+n <= cells)
 }
 
@@ -156,14 +162,18 @@ func (c *Conn) sendFrame(f *wire.Frame, n int) {
 	f.PutHead(c.ring.cell(cell, size))
 	c.pingDue, c.spoke = false, true
 
-	q.oneSGE[0] = c.ring.sge(cell*wire.FrameSize, size)
-	q.one[0] = rdma.SendRequest{Op: rdma.OpSend, SGEs: q.oneSGE[:]}
+	sge, w := &q.oneSGE[0], &q.one[0]
+	sge.Addr, sge.Len, sge.Key = c.ring.addr+uint64(cell*wire.FrameSize), uint32(size), c.ring.key
+	w.Op, w.SGEs = rdma.OpSend, q.oneSGE[:]
 	if cell == inlineCell {
-		q.one[0].Flags = rdma.Inline
+		w.Flags = rdma.Inline
+		c.book(w, nil, false)
 	} else {
-		q.nextStaging = (q.nextStaging + 1) % stagingCells
+		w.Flags, q.nextStaging = 0, (q.nextStaging+1)%stagingCells
+		q.staged++
+		q.quietStaged++
+		c.book(w, nil, q.quietStaged == maxQuietStaged).staged++
 	}
-	c.push(&q.one[0], sendEntry{staged: cell != inlineCell})
 	c.post(c.main, q.one[:])
 }
 

@@ -80,10 +80,16 @@ func (r Remote) Release() error {
 // Check reports whether a request that needs the given rights may touch the
 // first n bytes. It calls nothing, so that it is inlined.
 func (r Remote) Check(n int, need Access) error {
-	if r.valid && uint(n) <= uint(r.n) && need&^r.access == 0 && (need&Atomic == 0 || r.addr%8 == 0) {
+	if _, _, _, ok := r.Target(n, need); ok {
 		return nil
 	}
 	return &refusal{r, n, need}
+}
+
+// Target returns what a request needs, and whether Check would pass. It takes a
+// pointer because copying r would cost as much as all the rest.
+func (r *Remote) Target(n int, need Access) (lease RemoteLease, addr uint64, key uint32, ok bool) {
+	return r.lease, r.addr, r.key, r.valid && uint(n) <= uint(r.n) && need&^r.access == 0 && (need&Atomic == 0 || r.addr%8 == 0)
 }
 
 // refusal is a failed Check, explained on demand.
