@@ -15,7 +15,7 @@ type Allocator mem.Allocator
 
 // NewAllocator returns an allocator, which maps nothing until it is used.
 func NewAllocator(cfg AllocatorConfig) *Allocator {
-	return (*Allocator)(mem.NewAllocator(mem.Config(cfg)))
+	return (*Allocator)(mem.NewAllocator(mem.Config{MaxMemory: cfg.MaxMemory}))
 }
 
 // Alloc returns a region of n zeroed bytes, which the caller frees. It is

@@ -88,7 +88,7 @@ func NewEnv(cfg Config) (*Env, error) {
 		cfg:     cfg,
 		poller:  poller,
 		Heap:    mem.NewAllocator(mem.Config{MaxMemory: cfg.MaxMemory}),
-		reserve: mem.NewAllocator(mem.Config{}),
+		reserve: mem.NewAllocator(mem.Config{Sparse: true}),
 		devices: map[string]*Device{},
 		conns:   map[*Conn]struct{}{},
 	}, nil

@@ -144,6 +144,9 @@ func (c *Conn) start(sock net.Conn, info Info) {
 // watchSocket learns at once of a peer that died, which an idle queue pair never would.
 func (c *Conn) watchSocket() {
 	_, err := c.sock.Read(make([]byte, 1))
+	if c.link != nil {
+		c.link.Received() // has the next poll look at the link, however quiet
+	}
 	c.member.Drain() // what it sent first still counts
 	if err == nil {
 		c.Lose(errors.New("it broke the protocol: it wrote to the socket after the handshake"))

@@ -100,8 +100,8 @@ func (g *Group) remove(m *Member) {
 
 // Drain hands out at least every completion that is in the queue now.
 func (g *Group) Drain() {
-	// The software device looks at its quiet links only every few polls.
-	const emptyPolls = 64
+	// The software device can move bytes in a poll that completes nothing.
+	const emptyPolls = 16
 	left, empty := g.cq.Depth(), 0
 	for left > 0 && empty < emptyPolls {
 		n := g.poll()

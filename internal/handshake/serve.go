@@ -56,7 +56,7 @@ func Serve(ctx context.Context, l net.Listener, log *zap.Logger, greet Greeter) 
 	defer func() {
 		cancel()
 		s.running.Wait()
-		_ = pool.ReleaseTimeout(time.Minute)
+		pool.Release()
 	}()
 
 	for pause := time.Duration(0); ; {

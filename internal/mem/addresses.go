@@ -19,11 +19,14 @@ type addressPool struct {
 func orderOf(n int) int { return bits.Len(uint(max(n, minGrowth) - 1)) }
 
 // take gives a zeroed mapping, of which the first n bytes will be used.
-func (p *addressPool) take(n int) (mapping []byte, err error) {
+func (p *addressPool) take(n int, huge bool) (mapping []byte, err error) {
 	if mapping = p.pop(orderOf(n)); mapping != nil {
 		discard(mapping) // a stale slice may have written to it
 	} else if mapping, err = reserve(1 << orderOf(n)); err != nil {
 		return nil, err
+	}
+	if !huge {
+		n = 0
 	}
 	adviseHugePages(mapping, n)
 	return mapping, nil

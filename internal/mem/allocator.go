@@ -18,6 +18,8 @@ var errClosed = fmt.Errorf("mr: allocator is closed: %w", net.ErrClosed)
 // Config configures an Allocator.
 type Config struct {
 	MaxMemory int64 // of all slabs; 0: half of the machine's or the cgroup's memory
+	// Sparse forgoes huge pages, so that only the pages that are touched are resident.
+	Sparse bool
 }
 
 // Stats is a snapshot of an Allocator.
@@ -142,7 +144,7 @@ func (a *Allocator) grow(c class, size int) (b *block, dirty int, err error) {
 			return nil, 0, a.errFull
 		}
 	}
-	mapping, err := addresses.take(n)
+	mapping, err := addresses.take(n, !a.config.Sparse)
 	if err != nil {
 		return nil, 0, fmt.Errorf("%w: cannot map %d bytes: %w", ErrNoMemory, n, err)
 	}

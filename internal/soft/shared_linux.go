@@ -56,6 +56,9 @@ func (s *shared) fill() (total int) {
 		if n > 0 {
 			s.publish(n)
 		}
+		if l.out.lender == nil && n >= sharedLendMin/2 && s.probed {
+			s.ring.Widen() // bulk data has no other way
+		}
 		total += l.out.size()
 		ready := len(l.ready)
 		if l.gathered(); n == 0 && len(l.ready) <= ready {

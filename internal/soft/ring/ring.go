@@ -20,6 +20,8 @@ const (
 	cells    = 128
 	cellRoom = lineSize - 8
 	areaSize = 256 << 10
+	// narrowSize is the part of the area that is used until Widen.
+	narrowSize = 36 << 10
 
 	// maxRecord lets the consumer copy one record while the producer fills the next.
 	maxRecord = 32 << 10
@@ -83,6 +85,7 @@ type End struct {
 	Bell bool
 
 	produced, freed uint64 // cells
+	size            int    // of the part of the area in use
 	at              int    // where the next long record goes
 	long            [cells]longRecord
 	oldest, newest  uint64 // indices of those not known to be consumed
@@ -100,10 +103,14 @@ func New(mem []byte, creator bool) *End {
 		own, peer = peer, own
 	}
 	return &End{
-		own: &m.sides[own], out: &m.cells[own], outArea: &m.areas[own],
+		size: narrowSize,
+		own:  &m.sides[own], out: &m.cells[own], outArea: &m.areas[own],
 		peer: &m.sides[peer], in: &m.cells[peer], inArea: &m.areas[peer],
 	}
 }
+
+// Widen lets records use the whole area, which is quicker for bulk data and keeps more pages resident.
+func (e *End) Widen() { e.size = areaSize }
 
 // refresh learns what the peer has consumed.
 func (e *End) refresh() {
@@ -130,10 +137,10 @@ func (e *End) Room() []byte {
 }
 
 func (e *End) room() []byte {
-	limit := areaSize
+	limit := e.size
 	if e.oldest < e.newest {
 		first := int(e.long[e.oldest%cells].at)
-		if e.at > first && areaSize-e.at < minRecord {
+		if e.at > first && e.size-e.at < minRecord {
 			e.at = 0
 		}
 		if e.at <= first {
