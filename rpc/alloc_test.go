@@ -1,0 +1,27 @@
+//go:build !race
+
+package rpc_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/verbena-rdma/verbena/internal/testenv"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// The one allocation is the handler's context.
+func TestCallAllocatesOnceWithBothEndsCounted(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f := start(t, cfg, 0)
+		req, reply := make([]byte, 64), make([]byte, 0, 64)
+		for name, ctx := range map[string]context.Context{"no deadline": context.Background(), "a deadline": testenv.Context(t)} {
+			if n := testing.AllocsPerRun(scaled(1000), func() {
+				_, err := f.client.Call(ctx, "echo", req, reply)
+				check(t, err)
+			}); n > 1 {
+				t.Errorf("a call with %s makes %v allocations", name, n)
+			}
+		}
+	})
+}

@@ -1,0 +1,112 @@
+package rpc_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
+	"github.com/verbena-rdma/verbena/internal/testenv"
+	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/rpc"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+func TestCallLendMovesBytesAndEndsItsLease(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f, ctx := start(t, cfg, 0), testenv.Context(t)
+		want := testenv.Pattern(1, 300_000)
+		stored := testenv.Region(t, f.serverRT, make([]byte, len(want)))
+		kept := make(chan func() error, 1)
+		f.server.Handle("move", func(ctx context.Context, req, _ []byte) ([]byte, error) {
+			lent, ok := rpc.RegionFrom(ctx)
+			conn := rpc.ConnFrom(ctx)
+			kept <- func() error { return conn.Read(context.Background(), lent, stored) }
+			switch {
+			case !ok:
+				return nil, errors.New("nothing was lent")
+			case string(req) == "put":
+				return nil, conn.Read(ctx, lent, stored)
+			}
+			return nil, conn.Write(ctx, lent, stored)
+		})
+		src, dst := testenv.Region(t, f.clientRT, want), testenv.Region(t, f.clientRT, make([]byte, len(want)))
+		for _, c := range []struct {
+			method, req string
+			buf         mr.LocalMemoryRegion
+			access      mr.Access
+			fails       bool
+		}{
+			{"move", "put", src, mr.Read, false},
+			{"move", "get", dst, mr.Read | mr.Write, false},
+			{"move", "get", src, mr.Read, true},
+			{"nope", "", src, mr.Read, true},
+		} {
+			_, err := f.client.CallLend(ctx, c.method, []byte(c.req), nil, c.buf, c.access)
+			if leases := f.clientRT.Stats().Leases; (err != nil) != c.fails || leases != 0 {
+				t.Fatalf("%s %s gave error %v and left %d leases", c.method, c.req, err, leases)
+			}
+			if len(kept) > 0 {
+				wantError(t, (<-kept)(), mr.ErrRevoked)
+			}
+		}
+		if !bytes.Equal(dst.Bytes(), want) {
+			t.Error("the bytes that came back differ")
+		}
+		if _, err := f.client.Call(ctx, "move", nil, nil); err == nil || err.Error() != "rpc: remote error: nothing was lent" {
+			t.Errorf("a plain call gave %v", err)
+		}
+	})
+}
+
+func TestServerReleasesTheLeaseBeforeItReplies(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f := start(t, cfg, 0)
+		raw := f.dialRaw()
+		lease, err := raw.conn.Lend(testenv.Context(t), testenv.Region(t, f.clientRT, []byte("x")), mr.Read, 0)
+		check(t, err)
+		raw.send(clientHello, rpcwire.Frame{Kind: rpcwire.Call, Method: []byte("echo"), Token: lease.Token()})
+		raw.await(rpcwire.Reply)
+		<-lease.Done() // though nobody revoked it
+
+		raw.send(rpcwire.Frame{Kind: rpcwire.Call, Method: []byte("echo"), Token: []byte("damaged")})
+		if reply := raw.await(rpcwire.Reply); reply.Status != rpcwire.Failed || !bytes.Contains(reply.Data, []byte("bad token")) {
+			t.Errorf("a damaged token got status %d and %q", reply.Status, reply.Data)
+		}
+	})
+}
+
+func TestBadLoansCostNoCredit(t *testing.T) {
+	f, ctx := start(t, testenv.Configs()[0], 1), testenv.Context(t)
+	buf := testenv.Region(t, f.clientRT, []byte("x"))
+	for range rpcwire.MinWindow {
+		_, err := f.client.CallLend(ctx, "echo", nil, nil, mr.LocalMemoryRegion{}, mr.Read)
+		wantError(t, err, mr.ErrFreed)
+		_, err = f.client.CallLend(ctx, "echo", nil, nil, buf, 0)
+		wantError(t, err, mr.ErrAccess)
+	}
+	wantEcho(t, f.client, nil)
+}
+
+func TestLateHandlerCannotTouchAnAbandonedLoan(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f := start(t, cfg, 0)
+		value, buf := testenv.Region(t, f.serverRT, []byte("late")), testenv.Region(t, f.clientRT, make([]byte, 4))
+		ctx, cancel := context.WithCancel(testenv.Context(t))
+		proceed, wrote := make(chan struct{}), make(chan error, 1)
+		f.server.Handle("get", func(ctx context.Context, _, _ []byte) ([]byte, error) {
+			cancel()
+			<-proceed
+			lent, _ := rpc.RegionFrom(ctx)
+			wrote <- rpc.ConnFrom(ctx).Write(context.Background(), lent, value)
+			return nil, nil
+		})
+		_, err := f.client.CallLend(ctx, "get", nil, nil, buf, mr.Write)
+		wantError(t, err, runtime.ErrInFlight)
+		check(t, errors.Join(buf.Free(), buf.Settle(testenv.Context(t))))
+		close(proceed)
+		wantError(t, <-wrote, mr.ErrRevoked)
+		wantEcho(t, f.client, nil)
+	})
+}

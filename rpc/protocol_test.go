@@ -1,0 +1,136 @@
+package rpc_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"strings"
+	"testing"
+
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
+	"github.com/verbena-rdma/verbena/internal/testenv"
+	"github.com/verbena-rdma/verbena/rdmatest"
+	"github.com/verbena-rdma/verbena/rpc"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+var (
+	clientHello = rpcwire.Frame{Kind: rpcwire.Hello}
+	serverHello = rpcwire.Frame{Kind: rpcwire.Hello, Window: rpcwire.MinWindow}
+)
+
+// rawPeer speaks the protocol frame by frame.
+type rawPeer struct {
+	t    testing.TB
+	conn *runtime.Conn
+	rest []byte
+}
+
+func (f *fixture) dialRaw() *rawPeer {
+	conn, err := f.clientRT.Dial(testenv.Context(f.t), f.addr)
+	check(f.t, err)
+	return &rawPeer{t: f.t, conn: conn}
+}
+
+func encode(frames ...rpcwire.Frame) (msg []byte) {
+	for _, f := range frames {
+		msg = f.Append(msg)
+	}
+	return msg
+}
+
+func (p *rawPeer) send(frames ...rpcwire.Frame) {
+	check(p.t, p.conn.SendBytes(testenv.Context(p.t), encode(frames...)))
+}
+
+// await skips frames of other kinds.
+func (p *rawPeer) await(kind rpcwire.Kind) (f rpcwire.Frame) {
+	p.t.Helper()
+	for f.Kind != kind {
+		if len(p.rest) == 0 {
+			msg, err := p.conn.Recv(testenv.Context(p.t))
+			check(p.t, err)
+			p.rest = bytes.Clone(msg.Bytes())
+			check(p.t, msg.Free())
+		}
+		var err error
+		p.rest, err = f.Decode(p.rest)
+		check(p.t, err)
+	}
+	return f
+}
+
+func waitCall(id uint16, size int) rpcwire.Frame {
+	return rpcwire.Frame{Kind: rpcwire.Call, ID: id, Method: []byte("wait"), Data: make([]byte, size)}
+}
+
+func TestBrokenClientLosesOnlyItsConnection(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f, ctx := start(t, cfg, 8), testenv.Context(t)
+		g := f.gate("wait")
+		bystander := goCall(ctx, f.client, "wait", nil)
+		hello, future := encode(clientHello), encode(clientHello)
+		future[1]++
+		var flood []rpcwire.Frame // each is answered at once, but no reply can have been seen
+		for range 2 * rpcwire.MinWindow {
+			flood = append(flood, rpcwire.Frame{Kind: rpcwire.Call})
+		}
+		for want, messages := range map[string][][]byte{
+			"unknown kind":              {[]byte("GET / HTTP/1.1\r\n")},
+			"too few":                   {hello, {}},
+			"speaks version 2":          {future},
+			"hello must come first":     {encode(waitCall(0, 0))},
+			"only once":                 {hello, hello},
+			"only a server":             {encode(clientHello, rpcwire.Frame{Kind: rpcwire.Reply})},
+			"still unanswered":          {encode(clientHello, waitCall(5, 0), waitCall(5, 0))},
+			"call 128 was sent without": {encode(clientHello, waitCall(128, 0))},
+			"call 0 was sent without":   {hello, encode(flood...)},
+			"holds several frames":      {hello, encode(waitCall(0, 10_000), waitCall(1, 10_000))},
+		} {
+			raw := f.dialRaw()
+			for _, m := range messages {
+				check(t, raw.conn.SendBytes(ctx, m))
+			}
+			if fault := raw.await(rpcwire.Fault); !strings.Contains(string(fault.Data), want) {
+				t.Errorf("got the fault %q, want one with %q", fault.Data, want)
+			}
+			_, err := raw.conn.Recv(ctx)
+			wantError(t, err, io.EOF)
+		}
+		g.open()
+		check(t, <-bystander)
+	})
+}
+
+func TestRequestBytesNeedCredit(t *testing.T) {
+	f := start(t, testenv.Software()[0], 0)
+	f.gate("wait")
+	raw := f.dialRaw()
+	raw.send(clientHello)
+	raw.send(waitCall(0, rpcwire.WindowBytes))
+	raw.send(waitCall(1, 2048), waitCall(2, 2049))
+	if fault := raw.await(rpcwire.Fault); !strings.Contains(string(fault.Data), "call 2 was sent without credit") {
+		t.Errorf("got the fault %q", fault.Data)
+	}
+}
+
+func TestBrokenServerFailsTheCall(t *testing.T) {
+	for want, answer := range map[string][]byte{
+		"malformed frame from the server": []byte("HTTP/1.1 400 Bad Request\r\n"),
+		"window of 0":                     encode(clientHello),
+		"call 9, which is not waiting":    encode(serverHello, rpcwire.Frame{Kind: rpcwire.Reply, ID: 9}),
+		"only a client":                   encode(serverHello, waitCall(0, 0)),
+		`saying "go away"`:                encode(serverHello, rpcwire.Frame{Kind: rpcwire.Fault, Data: []byte("go away")}),
+	} {
+		a, b := rdmatest.Pair(t, testenv.Configs()[0])
+		client := rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return a.Conn, nil })
+		done := goCall(testenv.Context(t), client, "echo", nil)
+		(&rawPeer{t: t, conn: b.Conn}).await(rpcwire.Call)
+		check(t, b.Conn.SendBytes(testenv.Context(t), answer))
+		if err := <-done; !errors.Is(err, runtime.ErrPeerLost) || !errors.Is(err, runtime.ErrInFlight) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a loss in flight with %q", err, want)
+		}
+		<-b.Conn.Done()
+	}
+}
