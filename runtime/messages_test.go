@@ -248,6 +248,57 @@ func TestRecvIntoWorksWithoutMemory(t *testing.T) {
 	})
 }
 
+func TestBurstsOfSmallMessages(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		ctx, freed := testenv.Context(t), region(t, a.Runtime, make([]byte, 8))
+		check(t, freed.Free())
+		message := func(i int) []byte { return pattern(uint64(i), []int{0, 1, 64, 64, 512, 30, 513, 3000}[i*i%61%8]) }
+		sent := inBackground(func() (err error) {
+			for i := 0; i < 5000 && err == nil; i++ {
+				if err = a.Conn.SendBytes(ctx, message(i)); i%7 == 0 && a.Conn.Send(ctx, freed) == nil {
+					return errors.New("a freed region was sent")
+				}
+			}
+			return err
+		})
+		into := make([]byte, 3000)
+		for i := range 5000 {
+			if i%100 < 30 {
+				wantMessage(t, b.Conn, message(i))
+				continue
+			}
+			n, err := b.Conn.RecvInto(ctx, into)
+			check(t, err)
+			wantBytes(t, into[:n], message(i))
+		}
+		check(t, sent())
+	})
+}
+
+func TestSmallMessagesShareFrames(t *testing.T) {
+	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
+		const count = 500 // ten times the slots
+		release := rdmatest.Hold(t, b.Conn)
+		for i := range count {
+			if err := a.Conn.SendBytes(testenv.Within(t, time.Second), []byte{byte(i)}); err != nil {
+				// A frame that waits too long goes out partly filled, so a slow machine fits fewer.
+				wantNothingHappened(t, err, context.DeadlineExceeded)
+				break
+			}
+		}
+		sent := int(a.Runtime.Stats().Sends)
+		if sent <= 40 {
+			t.Fatalf("only %d messages fitted in 40 slots", sent)
+		}
+		release()
+		check(t, a.Conn.Close())
+		for i := range sent {
+			wantMessage(t, b.Conn, []byte{byte(i)})
+		}
+		wantEOF(t, b.Conn)
+	})
+}
+
 func TestManySendersAndReceivers(t *testing.T) {
 	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
 		const senders, each = 100, 20

@@ -91,8 +91,8 @@ type Conn struct {
 	failNext  bool
 	account   credit.Account
 	counters  Counters
-	timer     *time.Timer // runs catchUp
-	timerSet  bool
+	timer     *time.Timer   // runs catchUp
+	timerSet  time.Duration // what it was last set to; 0 once it has run
 
 	sq sendQueue
 	outbound
@@ -199,10 +199,13 @@ func (c *Conn) pump() {
 	if c.state >= ending {
 		return
 	}
+	if len(c.pack) > 0 {
+		c.postPack()
+	}
 	if c.state == closing {
 		c.advanceClose()
 	}
-	if len(c.spare) > 0 && c.account.PeerIsShort() {
+	if len(c.spare) > 0 && c.account.PeerIsShort() && (!c.consuming || len(c.spare) >= repostBatch) {
 		c.repost()
 	}
 	if c.control.Len() > 0 {
@@ -230,24 +233,25 @@ func (c *Conn) pump() {
 	c.postUpdate()
 }
 
-// catchUpIn arranges for catchUp to run, unless it is due already.
+// catchUpIn arranges for catchUp to run within d.
 func (c *Conn) catchUpIn(d time.Duration) {
 	switch {
-	case c.timerSet || c.state >= ending:
+	case c.timerSet != 0 && c.timerSet <= d || c.state >= ending:
 		return
 	case c.timer == nil:
 		c.timer = time.AfterFunc(d, c.catchUp)
 	default:
 		c.timer.Reset(d)
 	}
-	c.timerSet = true
+	c.timerSet = d
 }
 
-// catchUp does what no completion announces: it tries again for memory, and
-// tells a blocked sender of room too small to have been worth a frame at once.
+// catchUp does what no completion announces: it takes in what a receiver left or
+// had no memory for, posts a frame that is partly filled, and tells a blocked
+// sender of room too small to have been worth a frame at once.
 func (c *Conn) catchUp() {
 	c.mu.Lock()
-	c.timerSet = false
+	c.timerSet, c.consuming = 0, false
 	c.deliver()
 	if c.account.PeerIsBlocked() {
 		c.pingDue = true

@@ -21,7 +21,7 @@ func (c *Conn) frameArrived(slot uint8, n int) {
 		err = c.account.Receive(f.Returns)
 	}
 	if err == nil {
-		if f.Kind <= wire.Ask {
+		if f.Kind.IsMessage() {
 			err = c.messageArrived(&f, slot)
 		} else {
 			c.spare = append(c.spare, slot)

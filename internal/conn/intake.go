@@ -26,10 +26,13 @@ type inbound struct {
 	spare       []uint8 // slots that are done with and not yet posted again
 	slotsPosted bool
 
-	backlog      fifo.Queue[heldFrame]
-	whole        int // messages in the backlog whose every frame has arrived
-	missing      int // bytes still to come of the one after them
-	asksHeld     int
+	backlog  fifo.Queue[heldFrame]
+	whole    int // messages in the backlog whose every frame has arrived
+	missing  int // bytes still to come of the one after them
+	asksHeld int
+	// consuming says that a receiver is working through the backlog, which is
+	// quicker if the messages are not moved first.
+	consuming    bool
 	nextAskHeard uint64
 
 	inbox        fifo.Queue[message]
@@ -40,13 +43,14 @@ type inbound struct {
 	askedToLeave bool // by Close: what is unread is dropped
 }
 
-// heldFrame is a Message, Begin, More or Ask that is still in its slot.
+// heldFrame is a frame of the order of messages that is still in its slot.
 type heldFrame struct {
-	data []byte
-	size int // of the whole message
-	id   uint64
-	kind wire.Kind
-	slot uint8
+	data   []byte
+	size   int // of the whole message; in a Pack, of the first that is left
+	packed int // how many are left
+	id     uint64
+	kind   wire.Kind
+	slot   uint8
 }
 
 // message is an entry of the inbox.
@@ -59,6 +63,9 @@ type message struct {
 func (c *Conn) messageArrived(f *wire.Frame, slot uint8) error {
 	if c.backlog.Len() == credit.Slots-int(credit.Message) {
 		return errors.New("its messages took the slots that are kept for control")
+	}
+	if f.Kind == wire.Pack {
+		return c.packArrived(f.Data, slot)
 	}
 	held := heldFrame{data: f.Data, size: len(f.Data), kind: f.Kind, slot: slot}
 	if f.Kind == wire.More {
@@ -76,6 +83,37 @@ func (c *Conn) messageArrived(f *wire.Frame, slot uint8) error {
 	return nil
 }
 
+func (c *Conn) packArrived(data wire.Packed, slot uint8) error {
+	held := heldFrame{data: data, kind: wire.Pack, slot: slot}
+	for held.packed == 0 || len(data) > 0 {
+		m, rest, ok := data.Next()
+		if !ok {
+			return errors.New("its Pack is empty or cut short")
+		}
+		if err := c.admitArrival(uint64(len(m))); err != nil {
+			return err
+		}
+		if held.packed++; held.packed == 1 {
+			held.size = len(m)
+		}
+		data = rest
+	}
+	c.backlog.Push(held)
+	c.whole += held.packed
+	return nil
+}
+
+// admitArrival checks that the peer may begin a message of this size now.
+func (c *Conn) admitArrival(size uint64) error {
+	switch {
+	case c.missing > 0 || c.peerClosed:
+		return errors.New("it began a message inside another, or after its Close")
+	case size > uint64(c.maxMessageSize):
+		return fmt.Errorf("it began a message of %d bytes", size)
+	}
+	return c.account.Arrive(int(size))
+}
+
 func (c *Conn) beginMessage(f *wire.Frame, held *heldFrame) error {
 	size := max(f.Size, uint64(len(f.Data)))
 	if f.Kind == wire.Ask {
@@ -84,16 +122,13 @@ func (c *Conn) beginMessage(f *wire.Frame, held *heldFrame) error {
 		}
 		size = f.Size
 	}
-	switch {
-	case c.missing > 0 || c.peerClosed:
-		return errors.New("it began a message inside another, or after its Close")
-	case size > uint64(c.maxMessageSize) || f.Kind == wire.Begin && (size > wire.MaxEager || size != f.Size):
+	if f.Kind == wire.Begin && (size > wire.MaxEager || size != f.Size) {
 		return fmt.Errorf("it began a message of %d bytes", size)
 	}
-	held.size = int(size)
-	if err := c.account.Arrive(held.size); err != nil {
+	if err := c.admitArrival(size); err != nil {
 		return err
 	}
+	held.size = int(size)
 	if f.Kind == wire.Ask {
 		held.id = c.nextAskHeard
 		c.nextAskHeard++
@@ -111,7 +146,7 @@ func (c *Conn) deliver() {
 	}
 	if c.receivers.first != nil && c.receivable() {
 		c.call(&c.receivers) // it delivers again when it has taken its message
-	} else if c.backlog.Len() > slotsKept {
+	} else if c.backlog.Len() > slotsKept && !c.consuming {
 		c.takeIn()
 	}
 }
@@ -158,12 +193,26 @@ func (c *Conn) takeOne(from *mem.Allocator) error {
 // copyFromSlots takes the backlog's first message, which is whole, eager and as long as dst.
 func (c *Conn) copyFromSlots(dst []byte) {
 	c.counters.BytesCopied += uint64(len(dst))
-	for first := true; first || len(dst) > 0; first = false {
-		f := c.backlog.Pop()
+	c.whole--
+	f := c.backlog.At(0)
+	if f.kind == wire.Pack {
+		m, rest, _ := wire.Packed(f.data).Next()
+		copy(dst, m)
+		if f.packed--; f.packed > 0 {
+			m, _, _ = rest.Next()
+			f.data, f.size = rest, len(m)
+			return
+		}
+		dst = nil
+	}
+	for {
 		dst = dst[copy(dst, f.data):]
 		c.spare = append(c.spare, f.slot)
+		if c.backlog.Drop(); len(dst) == 0 {
+			return
+		}
+		f = c.backlog.At(0)
 	}
-	c.whole--
 }
 
 // dropIncomplete keeps the messages up to the first that did not arrive whole.
@@ -178,8 +227,8 @@ func (c *Conn) dropIncomplete() bool {
 	}
 	before := 0
 	for i := 0; i < c.backlog.Len() && c.backlog.At(i).kind != wire.Ask; i++ {
-		if c.backlog.At(i).kind != wire.More {
-			before++
+		if f := c.backlog.At(i); f.kind != wire.More {
+			before += max(f.packed, 1)
 		}
 	}
 	c.whole, c.asksHeld, c.filling = min(c.whole, before), 0, fifo.Queue[filling]{}

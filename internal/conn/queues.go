@@ -25,6 +25,7 @@ type outbound struct {
 	transfers      requestList
 	control        fifo.Queue[wire.Frame]
 	pingDue        bool
+	pack           wire.Packed // messages that were sent, and wait for others to share their frame
 
 	// Large messages, in the order that they pass through.
 	asks     fifo.Queue[ask]

@@ -96,9 +96,10 @@ func (c *Conn) awaitMessage(ctx context.Context) (err error) {
 			if r == nil {
 				r = c.newRequest(rdma.OpSend)
 			}
-			if len(c.spare) >= repostBatch && c.state < ending {
+			if c.consuming = false; len(c.spare) >= repostBatch && c.state < ending {
 				c.repost()
 			}
+			c.pump()
 			err = c.waitIn(ctx, &c.receivers, r)
 		}
 	}
@@ -116,6 +117,9 @@ func (c *Conn) received(size int) {
 
 // leaveRecv passes the turn to the next receiver, and unlocks.
 func (c *Conn) leaveRecv() {
+	if c.consuming = c.backlog.Len() > slotsKept; c.consuming {
+		c.catchUpIn(blockedPeerDelay)
+	}
 	c.deliver()
 	c.pump()
 	c.releaseIfDrained()

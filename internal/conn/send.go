@@ -3,6 +3,7 @@ package conn
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/engine"
@@ -15,6 +16,11 @@ import (
 // maxStagedEager is the largest message that fits in the staging cells that
 // are certain to come free.
 const maxStagedEager = (stagingCells-controlCells-maxQuietStaged+1)*wire.MaxPayload - 4
+
+const (
+	maxPacked = 512
+	packDelay = 200 * time.Microsecond
+)
 
 // Send sends the regions as one message. They are the caller's again when it
 // returns, unless the error matches engine.ErrInFlight.
@@ -52,11 +58,10 @@ func (c *Conn) SendBytes(ctx context.Context, p []byte) error {
 	}
 	if len(p) <= wire.MaxPayload {
 		c.mu.Lock()
-		if c.clearToSend(len(p)) {
-			copy(c.frameData(wire.Message, len(p)), p)
-			return c.sendAtOnce(len(p))
+		if place, ok := c.placeAtOnce(len(p)); ok {
+			return c.sendAtOnce(copy(place, p))
 		}
-		c.mu.Unlock()
+		c.unlock()
 	}
 	r := c.newRequest(rdma.OpSend)
 	r.sources, r.size = append(r.sources, p), len(p)
@@ -81,17 +86,49 @@ func (c *Conn) AwaitRoom(ctx context.Context) error {
 	return err
 }
 
-// clearToSend reports whether a message of one frame can go out with no request.
-func (c *Conn) clearToSend(size int) bool {
-	return c.state == open && size <= c.maxMessageSize && !c.failNext &&
-		c.awaitingWindow.first == nil && c.messages.first == nil && c.transfers.first == nil &&
-		c.account.CanAdmit() && c.canSend(1, wire.HeaderSize+size, credit.Message)
+// placeAtOnce returns where to put a message of one frame that can go out with no request.
+//
+// When the peer has fallen behind, small messages share a frame. Room for that
+// frame is checked when it is begun, and stays, because it is posted before
+// anything else is: by the next pump, at the latest after packDelay.
+func (c *Conn) placeAtOnce(size int) (place []byte, ok bool) {
+	if c.state != open || size > c.maxMessageSize || c.failNext || !c.account.CanAdmit() ||
+		c.awaitingWindow.first != nil || c.messages.first != nil || c.transfers.first != nil {
+		return nil, false
+	}
+	if len(c.pack) > 0 && (size > maxPacked || len(c.pack)+wire.PackOverhead+size > wire.MaxPayload) {
+		c.postPack()
+	}
+	if len(c.pack) == 0 {
+		if size > maxPacked || !c.account.RunningLow() {
+			if !c.canSend(1, wire.HeaderSize+size, credit.Message) {
+				return nil, false
+			}
+			return c.frameData(wire.Message, size), true
+		}
+		if !c.canSend(1, wire.FrameSize, credit.Message) {
+			return nil, false
+		}
+		if c.pack == nil {
+			c.pack = make(wire.Packed, 0, wire.MaxPayload)
+		}
+		c.catchUpIn(packDelay)
+	}
+	c.pack, place = c.pack.Grow(size)
+	return place, true
 }
 
-// sendAtOnce posts the message that is in frameData's place, and unlocks.
+func (c *Conn) postPack() {
+	c.sendFrame(&wire.Frame{Kind: wire.Pack}, copy(c.frameData(wire.Pack, len(c.pack)), c.pack))
+	c.pack = c.pack[:0]
+}
+
+// sendAtOnce commits the message that is in placeAtOnce's place, and unlocks.
 func (c *Conn) sendAtOnce(size int) error {
 	c.account.Admit(size)
-	c.sendFrame(&wire.Frame{Kind: wire.Message}, size)
+	if len(c.pack) == 0 {
+		c.sendFrame(&wire.Frame{Kind: wire.Message}, size)
+	}
 	c.counters.Sends++
 	c.counters.BytesSent += uint64(size)
 	c.counters.BytesCopied += uint64(size)
@@ -106,14 +143,15 @@ func (c *Conn) sendRegionAtOnce(ctx context.Context, src []mr.LocalMemoryRegion)
 	}
 	size := src[0].Len()
 	c.mu.Lock()
-	if c.clearToSend(size) {
-		// The slow path reports whatever is wrong with the region.
-		if _, err := mem.Local(src[0]).CopyTo(c.frameData(wire.Message, size)); err == nil {
+	if place, ok := c.placeAtOnce(size); ok {
+		if _, err := mem.Local(src[0]).CopyTo(place); err == nil {
 			err = c.sendAtOnce(size)
 			return err == nil, err
 		}
+		// The slow path reports whatever is wrong with the region.
+		c.pack = c.pack[:max(len(c.pack)-wire.PackOverhead-size, 0)]
 	}
-	c.mu.Unlock()
+	c.unlock()
 	return false, nil
 }
 

@@ -86,6 +86,9 @@ func (a *Account) CanSend(n int, c Class) bool {
 	return Slots-a.slotsUsed-n >= int(c)
 }
 
+// RunningLow reports whether the peer is far enough behind that frames are worth filling.
+func (a *Account) RunningLow() bool { return a.slotsUsed >= Slots-2*int(Message) }
+
 // Send spends a slot, and returns what the frame is to carry.
 func (a *Account) Send() wire.Returns {
 	r := wire.Returns{Slots: uint8(a.slotsOwed), Messages: uint16(a.consumed.messages), Bytes: uint32(a.consumed.bytes)}

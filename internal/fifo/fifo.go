@@ -30,15 +30,19 @@ func (q *Queue[T]) grow() {
 	q.items, q.head = items, 0
 }
 
-// Pop removes the front item, which must exist.
+// Pop removes and returns the front item, which must exist.
 func (q *Queue[T]) Pop() T {
+	v := q.items[q.head]
+	q.Drop()
+	return v
+}
+
+// Drop is Pop without the copy.
+func (q *Queue[T]) Drop() {
 	var zero T
-	front := &q.items[q.head]
-	v := *front
-	*front = zero
+	q.items[q.head] = zero
 	q.head = (q.head + 1) & (len(q.items) - 1)
 	q.n--
-	return v
 }
 
 // Remove takes out the item i places from the front.

@@ -50,6 +50,7 @@ const (
 	Close                      // no message or request follows
 	CloseAck                   // every message before the peer's Close has arrived
 	Probe                      // proves the path
+	Pack                       // Data: several whole messages, as Packed describes
 	endOfKinds
 )
 
@@ -100,6 +101,7 @@ var layouts = [endOfKinds]layout{
 	Message:    {data: true},
 	Begin:      {size: 4, data: true},
 	More:       {data: true},
+	Pack:       {data: true},
 	Ask:        {size: 8, data: true},
 	Grant:      {id: 8, verdicts: Dropped + 1},
 	Abort:      {id: 8},
@@ -109,6 +111,9 @@ var layouts = [endOfKinds]layout{
 	AllocAsk:   {id: 8, size: 8},
 	AllocReply: {id: 8, verdicts: NoMemory + 1, data: true},
 }
+
+// IsMessage reports whether frames of this kind belong to the order of messages.
+func (k Kind) IsMessage() bool { return k <= Ask || k == Pack }
 
 // DataOffset returns where Data starts in a frame of this kind.
 func (k Kind) DataOffset() int {
@@ -197,4 +202,28 @@ func (p Parts) Check(size uint64) error {
 		return fmt.Errorf("parts of %d bytes do not make a message of %d", sum, size)
 	}
 	return nil
+}
+
+// Packed is the Data of a Pack: messages, each after its two-byte length.
+type Packed []byte
+
+// PackOverhead is what a Pack spends on each message.
+const PackOverhead = 2
+
+// Grow adds a message of n bytes, for which p must have the capacity, and returns its place.
+func (p Packed) Grow(n int) (grown Packed, message []byte) {
+	grown = le.AppendUint16(p, uint16(n))[:len(p)+PackOverhead+n]
+	return grown, grown[len(p)+PackOverhead:]
+}
+
+// Next splits off the first message, and reports whether there is a whole one.
+func (p Packed) Next() (message []byte, rest Packed, ok bool) {
+	if len(p) < PackOverhead {
+		return nil, nil, false
+	}
+	end := PackOverhead + int(le.Uint16(p))
+	if end > len(p) {
+		return nil, nil, false
+	}
+	return p[PackOverhead:end], p[end:], true
 }

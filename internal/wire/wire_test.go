@@ -46,6 +46,17 @@ var goldenFrames = []struct {
 	{Frame{Kind: Close}, "0e 00000000000000"},
 	{Frame{Kind: CloseAck}, "0f 00000000000000"},
 	{Frame{Kind: Probe}, "10 00000000000000"},
+	{Frame{Kind: Pack, Data: pack("hi", "", "a")}, "11 00000000000000 0200 6869 0000 0100 61"},
+}
+
+func pack(messages ...string) Packed {
+	p := make(Packed, 0, MaxPayload)
+	for _, m := range messages {
+		var place []byte
+		p, place = p.Grow(len(m))
+		copy(place, m)
+	}
+	return p
 }
 
 func encodeFrame(f Frame) []byte {
@@ -147,7 +158,7 @@ func TestEveryDamagedTokenIsRefused(t *testing.T) {
 
 func TestMalformedFramesAndParts(t *testing.T) {
 	for _, text := range []string{
-		"", "01 000000000000", "00 00000000000000", "11 00000000000000", "08 00000000000000 00",
+		"", "01 000000000000", "00 00000000000000", "12 00000000000000", "08 00000000000000 00",
 		"0a 00000000000000 01", "05 00000000000000 0500000000000000 03",
 	} {
 		if new(Frame).Decode(unhex(t, text)) == nil {
@@ -177,6 +188,9 @@ func FuzzFrame(f *testing.F) {
 			return
 		}
 		_ = Parts(frame.Data).Check(frame.Size)
+		for rest, ok := Packed(frame.Data), true; ok; {
+			_, rest, ok = rest.Next()
+		}
 		if again := encodeFrame(frame); !bytes.Equal(again, b) {
 			t.Fatalf("it encodes again as %x", again)
 		}
