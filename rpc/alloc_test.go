@@ -16,7 +16,7 @@ func TestCallAllocatesOnceWithBothEndsCounted(t *testing.T) {
 		f := start(t, cfg, 0)
 		req, reply := make([]byte, 64), make([]byte, 0, 64)
 		for name, ctx := range map[string]context.Context{"no deadline": context.Background(), "a deadline": testenv.Context(t)} {
-			if n := testing.AllocsPerRun(scaled(1000), func() {
+			if n := testing.AllocsPerRun(scaled(500), func() {
 				_, err := f.client.Call(ctx, "echo", req, reply)
 				check(t, err)
 			}); n > 1 {

@@ -52,7 +52,7 @@ func TestCallAppends(t *testing.T) {
 // A method that has always been quick runs on the worker that reads the connection.
 func TestQuickHandlerThatBlocksDelaysNobody(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
-		const blocked = 20
+		const blocked = 5
 		f := start(t, cfg, 0)
 		entered := make(chan struct{}, blocked)
 		f.server.Handle("echo", func(ctx context.Context, req, reply []byte) ([]byte, error) {

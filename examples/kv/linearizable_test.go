@@ -187,6 +187,11 @@ func TestLinearizable(t *testing.T) {
 						}
 					}
 				}))
+				// Keys that nobody overwrites, so that a small arena has to evict.
+				for c, i := dial(t, s.clientRT, s.addr), 0; s.Stats().Evictions == 0 && i < 4*largestShare; i++ {
+					_, err := op{Key: keys + i, Put: 3}.perform(ctx, c)
+					check(t, err)
+				}
 				clients.Wait()
 
 				if result := porcupine.CheckOperationsTimeout(model(evictions), h.ops, testenv.Patience); result != porcupine.Ok {
