@@ -47,18 +47,19 @@ func TestDevicesAreDescribed(t *testing.T) {
 	}
 }
 
+const childMarker = "VERBENA_TEST_CHILD"
+
 // inChild runs the calling test again in a new process, and reports whether this is that process.
 func inChild(t *testing.T, prefix ...string) bool {
 	t.Helper()
-	const marker = "VERBENA_TEST_CHILD"
-	if os.Getenv(marker) != "" {
+	if os.Getenv(childMarker) != "" {
 		return true
 	}
 	self, err := os.Executable()
 	ok(t, err)
 	args := slices.Concat(prefix, []string{self, "-test.v", "-test.run=^" + t.Name() + "$"})
 	child := exec.CommandContext(t.Context(), args[0], args[1:]...)
-	child.Env = append(os.Environ(), marker+"=1")
+	child.Env = append(os.Environ(), childMarker+"=1")
 	if out, err := child.CombinedOutput(); err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()) {
 		t.Fatalf("%v\n%s", err, out)
 	}
