@@ -60,6 +60,8 @@ func (c *Conn) controlArrived(f *wire.Frame) error {
 		c.closeAcked = true
 	case wire.Probe:
 		c.probeArrived()
+	case wire.Starved:
+		c.starvedArrived(f.Size)
 	default: // a Ping has done its work by arriving
 	}
 	return nil

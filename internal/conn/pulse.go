@@ -30,13 +30,16 @@ type pulse struct {
 	sinceNotice time.Duration // that revoked leases are still draining
 	revokeStall time.Duration
 
+	grace, peerGrace time.Duration // what each side last asked for, being starved of processors
+
 	bucket, place int // in the watchdog, under its lock; place counts from 1
 }
 
 // tick sends a heartbeat if one is due, and ends the connection of a silent peer.
 func (c *Conn) tick(elapsed, period time.Duration, gauge *engine.Gauge) {
-	timeout := c.env.cfg.PeerTimeout
+	timeout, grace := c.env.cfg.PeerTimeout, graceNeeded(c.pace, period)
 	c.mu.Lock()
+	c.announceGrace(grace)
 	c.listen()
 	if worried := max(c.silence, c.revokeStall) > c.pace/4; worried {
 		// Whoever should be polling may be waiting for a processor.
@@ -55,7 +58,7 @@ func (c *Conn) tick(elapsed, period time.Duration, gauge *engine.Gauge) {
 	}
 
 	// The last sign of life was noted up to a tick late, and so is its absence.
-	switch limit := timeout - 3*period; {
+	switch limit := max(timeout, timeout+max(c.grace, c.peerGrace)) - 3*period; { // the sum may overflow
 	case c.silence >= limit:
 		c.lose(fmt.Errorf("nothing came from it for PeerTimeout (%v): it is frozen, or the path is cut", timeout))
 	case c.revokeStall >= limit+3*period,

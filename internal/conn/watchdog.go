@@ -2,7 +2,9 @@ package conn
 
 import (
 	"math/bits"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/engine"
@@ -16,21 +18,32 @@ const (
 	// In a busy process a goroutine that a timer wakes runs next, unless a second
 	// timer pushes it to the back of a queue that can be seconds long. Then the
 	// next tick goes to one of the others.
-	watchdogGoroutines = 6
+	watchdogGoroutines = 8
+
+	eagerCopy = 64
 )
 
 // watchdog ticks every connection of the process. Runtimes share it because
 // timers of their own would displace each other, as above.
 var watchdog struct {
 	mu      sync.Mutex
-	buckets [tickBuckets]struct {
-		conns []*Conn
-		last  time.Time
-	}
-	ticker *time.Ticker
-	period time.Duration
-	quit   chan struct{}
+	buckets [tickBuckets]bucket
+	ticker  *time.Ticker
+	period  atomic.Int64
+	quit    chan struct{}
 }
+
+// bucket is the connections that share a tick period.
+type bucket struct {
+	conns     []*Conn // under the watchdog's lock
+	published atomic.Pointer[[]*Conn]
+	changed   atomic.Bool  // since it was published
+	last      atomic.Int64 // the uptime of its last tick
+}
+
+var epoch = time.Now()
+
+func uptime() time.Duration { return time.Since(epoch) }
 
 func bucketPeriod(b int) time.Duration { return time.Millisecond << b }
 
@@ -41,11 +54,11 @@ func startWatching(c *Conn) {
 	c.bucket = min(max(bits.Len64(uint64(c.pace/ticksPerTimeout/time.Millisecond))-1, 0), tickBuckets-1)
 	b := &w.buckets[c.bucket]
 	if len(b.conns) == 0 {
-		b.last = time.Now()
+		b.last.Store(int64(uptime()))
 	}
 	b.conns = append(b.conns, c)
 	c.place = len(b.conns)
-	retime()
+	b.change()
 }
 
 func stopWatching(c *Conn) {
@@ -59,7 +72,7 @@ func stopWatching(c *Conn) {
 	last := len(b.conns) - 1
 	b.conns[c.place-1], b.conns[last].place = b.conns[last], c.place
 	b.conns[last], b.conns, c.place = nil, b.conns[:last], 0
-	retime()
+	b.change()
 }
 
 // retime runs the ticker at the shortest period in use, and not at all for no connection.
@@ -71,12 +84,12 @@ func retime() {
 			period = bucketPeriod(i)
 		}
 	}
-	switch {
-	case period == w.period:
+	switch old := time.Duration(w.period.Swap(int64(period))); {
+	case period == old:
 	case period == 0:
 		w.ticker.Stop()
 		close(w.quit)
-	case w.period == 0:
+	case old == 0:
 		w.ticker, w.quit = time.NewTicker(period), make(chan struct{})
 		for range watchdogGoroutines {
 			go watch(w.ticker.C, w.quit)
@@ -84,44 +97,61 @@ func retime() {
 	default:
 		w.ticker.Reset(period)
 	}
-	w.period = period
 }
 
 func watch(ticks <-chan time.Time, quit <-chan struct{}) {
-	var (
-		due   []*Conn
-		gauge engine.Gauge
-	)
+	var gauge engine.Gauge
 	for {
 		select {
 		case <-quit:
 			return
 		case <-ticks:
 		}
+		shortest := time.Duration(watchdog.period.Load())
 		for i := range tickBuckets {
-			var elapsed time.Duration
-			due, elapsed = takeDue(i, due[:0])
+			due, elapsed := watchdog.buckets[i].takeDue(bucketPeriod(i), shortest)
 			for _, c := range due {
 				c.tick(elapsed, bucketPeriod(i), &gauge)
 			}
-			clear(due)
 		}
+		sampleRunQueue(shortest)
 	}
 }
 
-// takeDue appends a bucket's connections if its period is over.
-func takeDue(bucket int, due []*Conn) ([]*Conn, time.Duration) {
-	w := &watchdog
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	b, period := &w.buckets[bucket], bucketPeriod(bucket)
-	if len(b.conns) == 0 {
-		return due, 0
+// takeDue returns the bucket's connections if its period is over. It waits for
+// no lock, as a holder that was preempted would stop every heartbeat.
+func (b *bucket) takeDue(period, shortest time.Duration) ([]*Conn, time.Duration) {
+	if b.changed.Load() && watchdog.mu.TryLock() {
+		b.publish()
+		watchdog.mu.Unlock()
 	}
-	elapsed := time.Since(b.last)
-	if elapsed < period-w.period/2 {
-		return due, 0
+	conns := b.published.Load()
+	if conns == nil {
+		return nil, 0
 	}
-	b.last = b.last.Add(elapsed)
-	return append(due, b.conns...), min(elapsed, 2*period)
+	last, now := b.last.Load(), uptime()
+	elapsed := now - time.Duration(last)
+	if elapsed < period-shortest/2 || !b.last.CompareAndSwap(last, int64(now)) {
+		return nil, 0
+	}
+	return *conns, min(elapsed, 2*period)
+}
+
+func (b *bucket) publish() {
+	b.changed.Store(false)
+	if conns := slices.Clone(b.conns); len(conns) > 0 {
+		b.published.Store(&conns)
+	} else {
+		b.published.Store(nil)
+	}
+}
+
+// change leaves the copying of a long list to the next tick.
+func (b *bucket) change() {
+	if len(b.conns) <= eagerCopy {
+		b.publish()
+	} else {
+		b.changed.Store(true)
+	}
+	retime()
 }

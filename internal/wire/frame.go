@@ -51,6 +51,7 @@ const (
 	CloseAck                   // every message before the peer's Close has arrived
 	Probe                      // proves the path
 	Pack                       // Data: several whole messages, as Packed describes
+	Starved                    // Size: milliseconds to add to PeerTimeout, until the next Starved
 	endOfKinds
 )
 
@@ -110,6 +111,7 @@ var layouts = [endOfKinds]layout{
 	Released:   {id: 8},
 	AllocAsk:   {id: 8, size: 8},
 	AllocReply: {id: 8, verdicts: NoMemory + 1, data: true},
+	Starved:    {size: 4},
 }
 
 // IsMessage reports whether frames of this kind belong to the order of messages.

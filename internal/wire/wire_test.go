@@ -47,6 +47,7 @@ var goldenFrames = []struct {
 	{Frame{Kind: CloseAck}, "0f 00000000000000"},
 	{Frame{Kind: Probe}, "10 00000000000000"},
 	{Frame{Kind: Pack, Data: pack("hi", "", "a")}, "11 00000000000000 0200 6869 0000 0100 61"},
+	{Frame{Kind: Starved, Size: 0x0201}, "12 00000000000000 01020000"},
 }
 
 func pack(messages ...string) Packed {

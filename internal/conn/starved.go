@@ -1,0 +1,73 @@
+package conn
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+const (
+	// timeSlice is how long Go lets a goroutine compute while others wait.
+	timeSlice = 10 * time.Millisecond
+	// A stall lasts one turn of the run queue, whose slices may run over.
+	turnsOfGrace = 3
+	// The kernel alone can cause a shorter wait than this.
+	minStarvation = 40 * time.Millisecond
+	maxGrace      = time.Minute
+)
+
+// runQueue measures how long this process keeps a preempted goroutine waiting.
+//
+// Timers run on time however long that is, but a heartbeat needs its
+// connection's locks, and their holder may be the goroutine that was preempted.
+// So a starved process says so while it still can, and both ends then allow for
+// one such stall.
+var runQueue struct {
+	joined   atomic.Int64 // the uptime at which a goroutine joined it to find out
+	lastWait atomic.Int64
+}
+
+// longestTurn supposes that every goroutine computes. The count of runnable
+// ones would be closer, but reading it takes a lock.
+func longestTurn() time.Duration {
+	return time.Duration(runtime.NumGoroutine()/runtime.GOMAXPROCS(0)) * timeSlice
+}
+
+// sampleRunQueue may take a whole turn, but only for one caller at a time.
+func sampleRunQueue(period time.Duration) {
+	q := &runQueue
+	if start := uptime(); longestTurn() >= period && q.joined.CompareAndSwap(0, int64(start)) {
+		runtime.Gosched()
+		q.lastWait.Store(int64(uptime() - start))
+		q.joined.Store(0)
+	}
+}
+
+// graceNeeded is 0 unless this process might stall for a good part of pace.
+func graceNeeded(pace, period time.Duration) time.Duration {
+	wait := time.Duration(runQueue.lastWait.Load())
+	if joined := runQueue.joined.Load(); joined != 0 {
+		wait = max(wait, uptime()-time.Duration(joined))
+	}
+	if wait < max(period/2, minStarvation) {
+		return 0
+	}
+	if turn := longestTurn(); turn >= pace/4 {
+		return min(turnsOfGrace*turn, maxGrace)
+	}
+	return 0
+}
+
+// announceGrace tells the peer when this side needs more grace, or none any more.
+func (c *Conn) announceGrace(need time.Duration) {
+	if need > c.grace || need == 0 && c.grace > 0 {
+		c.grace = need
+		c.tell(wire.Frame{Kind: wire.Starved, Size: uint64(need.Milliseconds())})
+	}
+}
+
+func (c *Conn) starvedArrived(milliseconds uint64) {
+	c.peerGrace = min(time.Duration(milliseconds)*time.Millisecond, maxGrace)
+}

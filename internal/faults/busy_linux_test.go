@@ -1,0 +1,50 @@
+package faults
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/verbena-rdma/verbena/internal/testenv"
+)
+
+// The child's run queue takes several timeouts to go round. If either side gave
+// up on the other, the connection would end.
+func TestBusyProcessIsNotLostAndLosesNoPeer(t *testing.T) {
+	specs := map[string]childSpec{}
+	for _, cfg := range testenv.Configs() {
+		specs[string(cfg.Transports[0])] = childSpec{Config: cfg}
+	}
+	if testenv.Device() == "" {
+		specs["tls"] = childSpec{Config: specs["tcp"].Config, TLS: true}
+	}
+	g := together{T: t}
+	defer g.Wait()
+	for name, spec := range specs {
+		spec.Config.PeerTimeout = peerTimeout
+		g.run(name+"/listener", func(t *testing.T) {
+			rt, peer := newRuntime(t, spec.Config), startChild(t, spec)
+			c, err := dialMaybeTLS(testenv.Context(t), rt, peer.addr, spec.TLS)
+			check(t, err)
+			outlastSpin(t, greet(t, rt, c), peer)
+		})
+		g.run(name+"/dialler", func(t *testing.T) {
+			rt, spec := newRuntime(t, spec.Config), spec
+			l, err := listenMaybeTLS(rt, spec.TLS)
+			check(t, err)
+			spec.Dial = l.Addr().String()
+			peer := startChild(t, spec)
+			c, err := l.Accept(testenv.Context(t))
+			check(t, err)
+			outlastSpin(t, greet(t, rt, c), peer)
+		})
+	}
+}
+
+func outlastSpin(t *testing.T, c *client, peer *child) {
+	c.wantWorking(t)
+	_, err := fmt.Fprintln(peer.input, 5*peerTimeout/2)
+	check(t, err)
+	peer.readLine(t)
+	c.wantWorking(t)
+	check(t, c.Close())
+}
