@@ -87,11 +87,10 @@ func (w *world) remoteOf(l *loan, off, n int) mr.RemoteMemoryRegion {
 	return r
 }
 
-func (w *world) transfer(e *end) {
-	write := w.oneIn(2, "write")
+func (w *world) readOrWrite(e *end, write bool) *request {
 	l := w.someLoan(e, map[bool]mr.Access{false: mr.Read, true: mr.Write}[write])
 	if l == nil {
-		return
+		return nil
 	}
 	n := l.n
 	if w.oneIn(2, "part") {
@@ -125,6 +124,7 @@ func (w *world) transfer(e *end) {
 	if w.began(r, err, hasty) {
 		copy(to.bytes(), from.bytes())
 	}
+	return r
 }
 
 // burst queues more writes than a send queue holds, and a message behind them.

@@ -198,16 +198,23 @@ func (w *world) wait(*end) {
 		return
 	}
 	r := w.pending[len(w.pending)-1-w.draw("age", 0, len(w.pending)-1)]
-	if r.future != nil && w.oneIn(2, "abandon") {
-		if _, err := r.future.Wait(w.within(0)); err != nil {
-			w.wantError(err, runtime.ErrInFlight)
-			r.abandoned = true
-			return
-		}
+	if w.oneIn(2, "abandon") {
+		w.abandon(r)
+		return
 	}
 	w.await(r)
 	if r.local.buffer != nil {
 		w.reuse(r.local.buffer)
+	}
+}
+
+func (w *world) abandon(r *request) {
+	if r.future == nil {
+		return
+	}
+	if _, err := r.future.Wait(w.within(0)); err != nil {
+		w.wantError(err, runtime.ErrInFlight)
+		r.abandoned = true
 	}
 }
 

@@ -45,7 +45,24 @@ func (w *world) send(e *end) {
 		w.sendBytes(ctx, e, n, hasty)
 		return
 	}
-	r := &request{from: e, local: w.someBytes(e, n, false)}
+	w.sendFrom(e, w.someBytes(e, n, false))
+}
+
+// abandonAndSend gives up on a read, and sends what it is about to fetch.
+func (w *world) abandonAndSend(e *end) {
+	w.makeRoom(e)
+	r := w.readOrWrite(e, false)
+	if r == nil || !slices.Contains(w.pending, r) {
+		return
+	}
+	w.abandon(r)
+	src := r.local
+	src.writes = false
+	w.sendFrom(e, src)
+}
+
+func (w *world) sendFrom(e *end, src access) {
+	r := &request{from: e, local: src}
 	w.order(r)
 	r.region, r.message = w.regionOf(r.local), &message{want: slices.Clone(r.local.bytes()), issued: r.issued}
 	list, async := w.split(r.local), w.oneIn(2, "async")
