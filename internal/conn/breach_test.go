@@ -107,6 +107,10 @@ var breaches = []struct {
 	{"more data than size", "began a message of", sends(wire.Frame{Kind: wire.Begin, Size: 1, Data: []byte{1, 2}})},
 	{"over MaxMessageSize", "began a message of", sends(wire.Frame{Kind: wire.Ask, Size: 8<<20 + 1})},
 	{"negative size", "began a message of", sends(wire.Frame{Kind: wire.Ask, Size: 1 << 63})},
+	{"empty Pack", "empty or cut short", sends(wire.Frame{Kind: wire.Pack})},
+	{"short Pack", "empty or cut short", sends(wire.Frame{Kind: wire.Pack, Data: []byte{0, 0, 2, 0, 1}})},
+	{"Pack inside a message", "inside another", sends(begun, wire.Frame{Kind: wire.Pack, Data: []byte{0, 0}})},
+	{"Packs beyond the window", "beyond the window", repeats(2, wire.Frame{Kind: wire.Pack, Data: make([]byte, wire.MaxPayload)})},
 	{"empty Ask", "is empty", sends(wire.Frame{Kind: wire.Ask})},
 	{"too many parts", "too many parts", sends(wire.Frame{Kind: wire.Ask, Size: 32, Data: bytes.Repeat(wire.Parts{}.Append(1), 32)})},
 	{"empty part", "a part cannot", sends(wire.Frame{Kind: wire.Ask, Size: 8, Data: wire.Parts{}.Append(0).Append(8)})},
@@ -216,6 +220,7 @@ func FuzzFrames(f *testing.F) {
 		{{Kind: wire.Grant, Verdict: wire.Copy}, {Kind: wire.Grant, ID: 1}, {Kind: wire.Ping, Returns: wire.Returns{Slots: 2, Messages: 1}}},
 		{{Kind: wire.AllocAsk, Size: 1 << 20}, {Kind: wire.Released, ID: 1}, {Kind: wire.AllocAsk, ID: 1, Size: 64}, {Kind: wire.Released}},
 		{{Kind: wire.Revoke}, {Kind: wire.AllocReply, Data: wire.Token{Lender: mockID, Len: 8}.Encode()}, {Kind: wire.Draining}},
+		{{Kind: wire.Pack, Data: []byte{1, 0, 7, 0, 0, 2, 0, 8, 9}}, chunkedAsk, {Kind: wire.Pack, Data: []byte{0, 0}}},
 		{{Kind: wire.Probe}, {Kind: wire.Starved, Size: 1<<32 - 1}, {Kind: wire.Revoke, ID: 1<<64 - 1}, {Kind: wire.AllocAsk, Size: 1 << 63}},
 	} {
 		var seed []byte
