@@ -156,7 +156,13 @@ func serviceCases() (cases []benchmark) {
 	callers := func(n int) job {
 		return job{Program: "overload", Transport: runtime.TCP, Spec: perf.Spec{Size: kib, Depth: n}, Statistic: serverPeak, Duration: 4 * time.Second}
 	}
+	blocks := perf.Spec{Op: perf.Send, Size: 256 * kib}
 	return append(cases, benchmark{
+		name: "tcp/stream", title: "a stream's bulk throughput", unit: report.Bandwidth, target: atLeast(0.7),
+		method:   "Mean bandwidth of 256 KiB Writes one way, until the reader has them all. Both sides run the same code on a net.Conn.",
+		ours:     job{Program: "stream", Transport: runtime.TCP, Spec: blocks, Statistic: bandwidth},
+		peerName: "a Go socket", peer: job{Program: "socket", Spec: blocks, Statistic: bandwidth},
+	}, benchmark{
 		name: "tcp/overload", title: "a server's memory with 10,000 callers", unit: report.Bytes, target: atMost(1.2),
 		method: "The peak resident set of a server whose 8 workers each sleep 100 µs over a 1 KiB call, " +
 			"against that under just enough callers to fill its window. Any unanswered call fails the case.",

@@ -108,6 +108,7 @@ var programs = map[string]program{
 	"socket":   {serve: serveSocket, connect: connectSocket},
 	"grpc":     {serve: serveGRPC, connect: connectGRPC, version: "grpc-go " + grpc.Version},
 	"overload": {serve: serveOverload, connect: connectOverload},
+	"stream":   {serve: serveStream, connect: connectStream},
 	"tool":     {connect: connectTool},
 	"alloc":    {connect: connectAlloc},
 	"heap":     {connect: connectHeap},

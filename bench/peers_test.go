@@ -36,7 +36,7 @@ func TestParsers(t *testing.T) {
 		{"MiB", perftest{column: "BW average[MB/sec]", scale: 1}.parse, strings.ReplaceAll(bandwidthOutput, "MB", "MiB"), 1.09},
 		{"zero", perftest{column: "BW peak[MB/sec]", scale: 1}.parse, bandwidthOutput, 0},
 		{"another table", perftest{column: "t_typical[usec]", scale: 1}.parse, bandwidthOutput, 0},
-		{"cut short", perftest{column: "t_min[usec]", scale: 1}.parse, latencyOutput[:strings.Index(latencyOutput, "60.15")], 0},
+		{"cut short", perftest{column: "t_min[usec]", scale: 1}.parse, strings.Split(latencyOutput, "60.15")[0], 0},
 		{"pingpong", parsePingpong, pingpongOutput, 165000},
 		{"pingpong refused", parsePingpong, "Couldn't connect to 127.0.0.1:18515\n", 0},
 		{"UCX median", ucx{column: "50.0_percentile_lat", scale: 2000}.parse, ucxOutput, 260},

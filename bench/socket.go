@@ -10,8 +10,12 @@ func serveSocket(ctx context.Context, j job) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
+	return j.acceptBytes(ctx, l), nil
+}
+
+func (j job) acceptBytes(ctx context.Context, l net.Listener) (addrs []string) {
 	go acceptAll(ctx, l.Accept, func(c net.Conn) error { return serveBytes(c, j.Spec) })
-	return []string{l.Addr().String()}, nil
+	return []string{l.Addr().String()}
 }
 
 func connectSocket(_ context.Context, j job) (measurer, error) {

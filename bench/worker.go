@@ -123,7 +123,7 @@ func (j job) obey(run measurer) {
 			busy.stopping.Store(true)
 			busy.Wait()
 			r, err := usage()
-			r.Trace = append(trace, r.Resident)
+			r.Trace = trace
 			respond(r, err)
 		}
 	}
@@ -151,10 +151,10 @@ func (b *background) compute() {
 }
 
 func (b *background) watchMemory() (trace []int64) {
-	for ; !b.stopping.Load(); time.Sleep(50 * time.Millisecond) {
-		if bytes, err := resident(); err == nil { // usage reports the error
-			trace = append(trace, bytes)
-		}
+	for len(trace) == 0 || !b.stopping.Load() {
+		time.Sleep(50 * time.Millisecond)
+		bytes, _ := resident() // usage reports the error
+		trace = append(trace, bytes)
 	}
 	return trace
 }
