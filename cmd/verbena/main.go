@@ -23,6 +23,7 @@ var commands = []command{
 	{"devices", "list the RDMA devices", runDevices},
 	{"doctor", "check this machine, or the path to another, and give the cure for each fault", runDoctor},
 	{"pingpong", "time round trips with another verbena, or with ibv_rc_pingpong and its kin", runPingpong},
+	{"perf", "measure latency and bandwidth, between two hosts or within one", runPerf},
 }
 
 const (

@@ -29,6 +29,8 @@ const (
 const (
 	MaxSize  = 64 << 20
 	MaxDepth = 1 << 14
+
+	maxCallBytes = 1 << 30
 )
 
 // Spec describes a test. A connection carries one, and its first message is this.
@@ -46,12 +48,15 @@ func (s Spec) Unit() int { return max(s.Depth, 1) * max(s.Batch, 1) }
 // span is the bytes that one call moves.
 func (s Spec) span() int { return s.Size * max(s.Batch, 1) }
 
-func (s Spec) validate() error {
+// Validate says what is out of range.
+func (s Spec) Validate() error {
 	switch {
 	case s.Size < 1 || s.Size > MaxSize:
 		return fmt.Errorf("the size is %d; use 1 to %d bytes", s.Size, MaxSize)
 	case s.Depth < 0 || s.Depth > MaxDepth:
 		return fmt.Errorf("the depth is %d; use 1 to %d", s.Depth, MaxDepth)
+	case s.Op == RPC && s.Depth > maxCallBytes/s.Size:
+		return fmt.Errorf("the depth is %d, and each caller has its own buffers; use at most %d for %d bytes", s.Depth, maxCallBytes/s.Size, s.Size)
 	case s.Bulk < 0 || s.Bulk > MaxSize:
 		return fmt.Errorf("the bulk size is %d; use at most %d bytes", s.Bulk, MaxSize)
 	case s.Batch < 0 || s.Batch > MaxSize/s.Size:
@@ -146,7 +151,7 @@ func Open(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn, spec Spe
 func (t *Test) Close() error { return t.end.close() }
 
 func (e *end) propose() (mr.Token, error) {
-	if err := e.validate(); err != nil {
+	if err := e.Validate(); err != nil {
 		return nil, err
 	}
 	if err := sendJSON(e, e.Spec); err != nil {
@@ -180,7 +185,8 @@ func (e *end) workload(token mr.Token) (Workload, error) {
 
 func errUnknown(op Op) error { return fmt.Errorf("the operation %.20q is unknown", op) }
 
-// Serve is the other end of one test. It closes conn, and returns nil if the client did.
+// Serve is the other end of one test. It closes conn, and returns nil if the
+// client did, or [io.EOF] if the client did so without starting a test.
 func Serve(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn) error {
 	e := newEnd(ctx, rt, conn, Spec{})
 	defer func() { _ = e.close() }()
@@ -194,14 +200,14 @@ func Serve(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn) error {
 	if err := sendJSON(e, answer{Token: token}); err != nil {
 		return err
 	}
-	if err := serve(); !errors.Is(conn.Err(), io.EOF) {
+	if err := serve(); !errors.Is(err, io.EOF) && !errors.Is(conn.Err(), io.EOF) {
 		return err
 	}
 	return nil
 }
 
 func (e *end) prepare() (serve func() error, token mr.Token, err error) {
-	if err := e.validate(); err != nil {
+	if err := e.Validate(); err != nil {
 		return nil, nil, err
 	}
 	switch e.Op {
