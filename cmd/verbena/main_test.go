@@ -110,7 +110,7 @@ func TestPingpongNamesTheCause(t *testing.T) {
 		"rc -g 77":         "GID index 77",
 		"rc -i 9":          "no port 9",
 		"rc -d nosuch0":    "known devices are .*soft0",
-		"rc -r 2000000000": "lower the send and receive depths",
+		"rc -r 2000000000": "holds at most",
 	} {
 		verbena(t, "pingpong -d soft0 -p 0 "+flags).Want(exitFailure, want)
 	}

@@ -26,10 +26,10 @@ the same -s, -m and -n. On soft0 they must be one user's processes on one host.
   -i, --ib-port N    port of the device (default 1)
   -s, --size N       bytes in a message (default 4096; for ud 1024, and at most the MTU)
   -m, --mtu N        path MTU: 256, 512, 1024, 2048 or 4096 (default 1024; for ud the port's)
-  -r, --rx-depth N   receives to keep posted (default 500)
+  -r, --rx-depth N   receives to post at a time (default 500)
   -n, --iters N      round trips (default 1000)
   -l, --sl N         service level (default 0)
-  -e, --events       sleep on completion events instead of polling
+  -e, --events       sleep on completion events instead of polling (soft0 always does)
   -g, --gid-idx N    index of the local GID (default: the recommended one)
   -c, --chk          check the data; give it to both ends
       --timeout D    give up when the peer is silent for so long (default 5s)
@@ -121,7 +121,7 @@ func runPingpong(ctx context.Context, args []string, out io.Writer) (err error) 
 	}
 	p := &player{pingpongOptions: o}
 	defer func() { err = errors.Join(err, p.close()) }()
-	if err := p.open(ctx); err != nil {
+	if err := p.open(); err != nil {
 		return err
 	}
 	fmt.Fprintf(out, "  device:         %v port %d, %v\n  local address:  %v\n", p.dev, p.port, p.service, p.local)

@@ -1,230 +1,165 @@
 package main
 
 import (
-	"bytes"
-	"context"
 	"errors"
 	"fmt"
+	"io"
+	"slices"
 	"sync/atomic"
-	"time"
 
-	"github.com/verbena-rdma/verbena/mr"
-	"github.com/verbena-rdma/verbena/pollers"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
-const (
-	// accessKey is ibv_ud_pingpong's Q_Key. It serves as the DC key too.
-	accessKey = 0x11111111
-	// With -c, a C server wants a zero at the start of every page.
-	pageSize = 4096
-)
+// accessKey is ibv_ud_pingpong's Q_Key. It serves as the DC key too.
+const accessKey = 0x11111111
 
-// player is one end of a pingpong.
+// player is one end of a pingpong. It uses bare verbs, as the C programs do, so
+// that its figures are the fabric's.
 type player struct {
 	pingpongOptions
-	dev    *rdma.Device
-	pd     *rdma.PD
-	poller *pollers.Poller
-	memory *mr.Allocator
-	queue  *pollers.Queue
-	local  address
+	dev     *rdma.Device
+	pd      *rdma.PD
+	channel *rdma.Channel // nil: poll without sleeping
+	cq      *rdma.CQ
+	qp      *rdma.QP
+	owned   []io.Closer
+	local   address
 
-	in, out  mr.LocalMemoryRegion
-	send     pollers.Request
-	recv     func(context.Context, ...mr.LocalMemoryRegion) *pollers.Future
-	receives []*pollers.Future // round i takes entry i modulo the depth
-	rounds   atomic.Int64      // finished so far
+	in, out  []byte
+	header   int // the bytes that the device puts before a message
+	send     [1]rdma.SendRequest
+	recv     []rdma.RecvRequest // a queue's worth
+	postRecv func([]rdma.RecvRequest) (int, error)
+
+	batch          [2]rdma.Completion
+	sent, received int // completions so far
+	offered        int // receives posted so far
+	armed          bool
+	rounds         atomic.Int64 // finished so far
 }
 
 // open does all that can fail without a peer.
-func (p *player) open(ctx context.Context) (err error) {
+func (p *player) open() (err error) {
 	if p.dev, err = rdma.Open(p.device); err != nil {
 		return err
 	}
-	if p.dev.Info().IWARP {
+	p.owned = append(p.owned, p.dev)
+	switch {
+	case p.dev.Info().IWARP:
 		return fmt.Errorf("%v is an iWARP device, which connects only through rdma_cm; test it with 'verbena doctor' or rping", p.dev)
+	case p.depth > p.dev.Attr().MaxQPDepth:
+		return fmt.Errorf("-r is %d, and a queue of %v holds at most %d", p.depth, p.dev, p.dev.Attr().MaxQPDepth)
 	}
 	if p.pd, err = p.dev.NewPD(); err != nil {
 		return err
 	}
-	mode := pollers.Busy
-	if p.events {
-		mode = pollers.Sleep
+	p.owned = append(p.owned, p.pd)
+	// soft0 is goroutines, from which a spinner would take the processor.
+	if p.events || p.dev.Info().Software {
+		if p.channel, err = p.dev.NewChannel(); err != nil {
+			return err
+		}
+		p.owned = append(p.owned, p.channel)
 	}
-	if p.poller, err = pollers.New(pollers.Config{Mode: mode}); err != nil {
+	if p.cq, err = p.dev.NewCQ(rdma.CQConfig{Depth: p.depth + 1, Channel: p.channel}); err != nil {
 		return err
 	}
+	p.owned = append(p.owned, p.cq)
 	if err := p.openQueues(); err != nil {
 		return err
 	}
-	p.memory = mr.NewAllocator(mr.AllocatorConfig{})
-	if p.in, err = p.memory.Alloc(p.size); err != nil {
+	if err := p.register(); err != nil {
 		return err
 	}
-	p.out = p.in // the server echoes
-	if p.host != "" {
-		if p.out, err = p.memory.Alloc(p.size); err != nil {
-			return err
-		}
-		fill(p.out.Bytes(), 0)
-	}
-	for range p.depth {
-		p.receives = append(p.receives, p.recv(ctx, p.in))
-	}
-	select {
-	case <-p.receives[0].Done(): // with no peer yet, it was refused
-		_, err = p.receives[0].Wait(ctx)
-	default:
-	}
+	return p.replenish()
+}
+
+// replenish fills the receive queue.
+func (p *player) replenish() error {
+	n, err := p.postRecv(p.recv[p.offered-p.received:])
+	p.offered += n
 	return err
 }
 
 func (p *player) openQueues() (err error) {
-	p.queue, err = p.poller.NewQueue(p.pd, rdma.QPConfig{
-		Type: p.service, SendDepth: 1, RecvDepth: p.depth, SendSGE: 1, RecvSGE: 1,
+	p.qp, err = p.pd.NewQP(rdma.QPConfig{
+		Type: p.service, SendCQ: p.cq, SendDepth: 1, RecvDepth: p.depth,
 		Port: p.port, GIDIndex: p.gidIndex, MTU: p.mtu, ServiceLevel: uint8(p.level), QKey: accessKey,
 	})
 	if err != nil {
 		return err
 	}
-	qp := p.queue.QP()
-	p.local, p.recv, p.send.Op = address(qp.Endpoint()), p.queue.Recv, rdma.OpSend
-	if p.size <= qp.Capacity().Inline {
-		p.send.Flags = rdma.Inline
-	}
+	p.owned = append(p.owned, p.qp)
+	p.local, p.postRecv = address(p.qp.Endpoint()), p.qp.PostRecv
 	switch {
 	case p.service == rdma.UD && p.size > p.local.MTU:
 		return fmt.Errorf("a UD message of %d bytes is over the MTU of %d; lower -s, or use rc", p.size, p.local.MTU)
+	case p.service == rdma.UD:
+		p.header = rdma.GRHSize
 	case p.service == rdma.DC:
-		target, err := p.poller.NewDCT(p.pd, rdma.DCTConfig{
-			Port: p.port, GIDIndex: p.gidIndex, Key: accessKey, ServiceLevel: uint8(p.level), SRQ: rdma.SRQConfig{Depth: p.depth, SGE: 1},
+		target, err := p.pd.NewDCT(rdma.DCTConfig{
+			CQ: p.cq, Port: p.port, GIDIndex: p.gidIndex, Key: accessKey, ServiceLevel: uint8(p.level), SRQ: rdma.SRQConfig{Depth: p.depth},
 		})
 		if err != nil {
 			return err
 		}
-		p.local, p.recv = address(target.Endpoint()), target.Recv
+		p.owned = append(p.owned, target)
+		p.local, p.postRecv = address(target.Endpoint()), target.SRQ().PostRecv
 	}
 	if p.gidIndex == nil && p.routesByLID() {
 		p.local.GID = rdma.GID{} // a C peer without -g cannot answer a GID
 	}
-	return qp.Init(rdma.InitAttr{})
+	return p.qp.Init(rdma.InitAttr{})
+}
+
+// register makes the buffers and the two requests that are posted again and again.
+func (p *player) register() error {
+	inAt, outAt := rdma.GRHSize, rdma.GRHSize // the server echoes in place
+	if p.host != "" {
+		outAt += p.size
+	}
+	buf := make([]byte, outAt+p.size)
+	p.in, p.out = buf[inAt:][:p.size], buf[outAt:]
+	fill(p.out, 0)
+	region, err := p.pd.Register(buf, rdma.LocalWrite)
+	if err != nil {
+		return err
+	}
+	p.owned = slices.Insert(p.owned, 0, io.Closer(region)) // closed after the queues that use it
+	in, inErr := region.SGE(inAt-p.header, p.header+p.size)
+	out, outErr := region.SGE(outAt, p.size)
+	p.recv = slices.Repeat([]rdma.RecvRequest{{SGEs: []rdma.SGE{in}}}, p.depth)
+	p.send[0] = rdma.SendRequest{Op: rdma.OpSend, SGEs: []rdma.SGE{out}, Flags: rdma.Signaled}
+	if p.size <= p.qp.Capacity().Inline {
+		p.send[0].Flags |= rdma.Inline
+	}
+	return errors.Join(inErr, outErr)
 }
 
 func (p *player) routesByLID() bool {
 	port, err := p.dev.Port(p.port)
-	return err == nil && port.LinkLayer == rdma.LinkInfiniBand && !p.dev.Info().Software
+	return err == nil && port.LinkLayer == rdma.LinkInfiniBand
 }
 
-func (p *player) connect(peer address) (err error) {
+func (p *player) connect(peer address) error {
 	if peer.GID == (rdma.GID{}) && !p.routesByLID() {
 		return errors.New("the peer sent no GID, which this port needs; give the peer -g, with an index from 'verbena devices -v'")
 	}
-	qp := p.queue.QP()
-	if err := qp.Connect(rdma.Endpoint(peer)); err != nil {
+	if err := p.qp.Connect(rdma.Endpoint(peer)); err != nil || p.service == rdma.RC || p.service == rdma.UC {
 		return err
 	}
-	if p.service == rdma.UD || p.service == rdma.DC {
-		p.send.To = rdma.Destination{QPN: peer.QPN, QKey: accessKey, DCKey: accessKey}
-		p.send.To.AH, err = p.pd.NewAH(qp.PathTo(rdma.Endpoint(peer)))
-	}
-	return err
-}
-
-func (p *player) close() error {
-	err := errors.Join(p.poller.Close(), p.send.To.AH.Close())
-	if p.memory != nil {
-		_, _ = p.in.Free(), p.out.Free() // they may be one region, or none
-		err = errors.Join(err, p.memory.Close())
-	}
-	return errors.Join(err, p.pd.Close(), p.dev.Close())
-}
-
-func (p *player) play(ctx context.Context) (time.Duration, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	go p.watch(ctx, cancel)
-	round := p.serveRound
-	if p.host != "" {
-		round = p.clientRound
-	}
-	start := time.Now()
-	for i := range p.iters {
-		if err := round(ctx, i); err != nil {
-			if ctx.Err() != nil {
-				err = context.Cause(ctx)
-			}
-			return 0, fmt.Errorf("after %d of %d round trips: %w", i, p.iters, err)
-		}
-		p.rounds.Add(1)
-	}
-	return time.Since(start), nil
-}
-
-// watch ends a game that has stalled: an idle queue pair never notices a dead peer.
-func (p *player) watch(ctx context.Context, cancel context.CancelCauseFunc) {
-	const looks = 4
-	for seen, quiet := int64(0), 0; quiet < looks; quiet++ {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(p.timeout / looks):
-		}
-		if now := p.rounds.Load(); now != seen {
-			seen, quiet = now, -1
-		}
-	}
-	cancel(fmt.Errorf("the peer was silent for %v: it has gone, a packet was lost, or its service, -s, -m or -n differs", p.timeout))
-}
-
-func (p *player) clientRound(ctx context.Context, i int) error {
-	if p.check {
-		fill(p.out.Bytes(), i)
-	}
-	if _, err := p.queue.Post(ctx, p.send, p.out).Wait(ctx); err != nil {
-		return err
-	}
-	if err := p.receive(ctx, i); err != nil {
-		return err
-	}
-	if p.check && !bytes.Equal(p.in.Bytes(), p.out.Bytes()) {
-		return errors.New("invalid data: the echo differs from the message")
-	}
-	return nil
-}
-
-func (p *player) serveRound(ctx context.Context, i int) error {
-	if err := p.receive(ctx, i); err != nil {
-		return err
-	}
-	for at := 0; p.check && at < p.size; at += pageSize {
-		if p.in.Bytes()[at] != 0 {
-			return fmt.Errorf("invalid data in page %d; does the client have -c too?", at/pageSize)
-		}
-	}
-	_, err := p.queue.Post(ctx, p.send, p.out).Wait(ctx)
-	return err
-}
-
-// receive takes round i's message, and posts a receive in its place.
-func (p *player) receive(ctx context.Context, i int) error {
-	slot := &p.receives[i%p.depth]
-	got, err := (*slot).Wait(ctx)
+	ah, err := p.pd.NewAH(p.qp.PathTo(rdma.Endpoint(peer)))
 	if err != nil {
 		return err
 	}
-	if got.Bytes != p.size {
-		return fmt.Errorf("the peer sent %d bytes, not %d; give both ends the same -s", got.Bytes, p.size)
-	}
-	*slot = p.recv(ctx, p.in)
+	p.owned = append(p.owned, ah)
+	p.send[0].To = &rdma.Destination{AH: ah, QPN: peer.QPN, QKey: accessKey, DCKey: accessKey}
 	return nil
 }
 
-func fill(message []byte, round int) {
-	for i := range message {
-		message[i] = byte(i + round)
+func (p *player) close() (err error) {
+	for _, object := range slices.Backward(p.owned) {
+		err = errors.Join(err, object.Close())
 	}
-	for at := 0; at < len(message); at += pageSize {
-		message[at] = 0
-	}
+	return err
 }
