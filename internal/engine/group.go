@@ -47,6 +47,7 @@ func newGroup(dev *rdma.Device, depth int, mode Mode) (*Group, error) {
 		return nil, err
 	}
 	g := &Group{mode: mode, channel: channel, activity: new(atomic.Uint64)}
+	g.briefly = briefly()
 	if g.cq, err = dev.NewCQ(rdma.CQConfig{Depth: depth, Channel: channel}); err != nil {
 		_ = channel.Close()
 		return nil, err
@@ -65,7 +66,7 @@ func newGroup(dev *rdma.Device, depth int, mode Mode) (*Group, error) {
 
 func (g *Group) close() {
 	g.stopped.Store(true)
-	_ = g.file.Close()
+	_ = g.gate.Close()
 	g.stopKeeper()
 	g.pollMu.Lock()
 	defer g.pollMu.Unlock()

@@ -6,8 +6,9 @@ import (
 )
 
 const (
-	minTick = time.Millisecond
-	maxTick = 4 * time.Millisecond
+	// A lazy group's tick starts at this many spins, 1 ms, and grows to maxTicks times that.
+	spinsPerTick = 5
+	maxTicks     = 4
 
 	// How many quick returns in a row make the group lazy. The number doubles
 	// each time that laziness turns out to have kept work waiting.
@@ -41,7 +42,7 @@ func (g *Group) startKeeper() {
 	g.streakGoal.Store(minStreak)
 	go func() {
 		defer close(g.gone)
-		tick := time.NewTimer(minTick)
+		tick := time.NewTimer(time.Hour)
 		defer tick.Stop()
 		for {
 			g.attend()
@@ -76,7 +77,7 @@ func (g *Group) Attend() {
 func (g *Group) noteDeparture() { g.departed.Store(int64(now())) }
 
 func (g *Group) noteReturn() {
-	if now()-time.Duration(g.departed.Load()) > briefly {
+	if now()-time.Duration(g.departed.Load()) > g.briefly {
 		g.streak.Store(0)
 	} else if g.streak.Add(1) >= g.streakGoal.Load() {
 		g.lazy.Store(true)
@@ -119,6 +120,7 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		ticked          bool
 		watched         <-chan struct{} // a context whose end was passed on already
 	)
+	minTick := spinsPerTick * g.briefly
 	for period := minTick; ; {
 		visits := g.visits.Load() - seen
 		seen += visits
@@ -131,7 +133,7 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		g.mu.Unlock()
 
 		switch {
-		case attended || time.Duration(visits)*briefly >= period:
+		case attended || time.Duration(visits)*g.briefly >= period:
 			absences = 0
 		case ticked:
 			absences++
@@ -150,7 +152,7 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		if dormant {
 			tick.Stop()
 		} else {
-			period = min(max(time.Duration(ticks)*minTick/longSpell, minTick), maxTick)
+			period = min(max(time.Duration(ticks)*minTick/longSpell, minTick), maxTicks*minTick)
 			tick.Reset(period)
 		}
 		if done == watched {

@@ -4,64 +4,48 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 )
 
-// sleeper is the completion channel as Go's netpoller sees it. Only the
-// goroutine named by waiters.sleeping uses the fields below raw.
+// sleeper is how a goroutine sleeps on the completion channel. Only the one
+// named by waiters.sleeping uses the fields from naps on.
 type sleeper struct {
-	file *os.File
+	fd int // the channel's
+	// gate is an epoll set in Go's netpoller, which passes the channel's events on
+	// only during a sleep. Otherwise each would wake an idle thread for nothing.
+	gate *os.File
 	raw  syscall.RawConn
 
-	step    func(uintptr) bool // g.beforeSleep, bound once so that a sleep allocates nothing
-	current *Signal
-	done    <-chan struct{}
-	armed   bool
+	naps     backoff
+	gauge    Gauge
+	step     func(uintptr) bool // g.atGate, bound once so that a sleep allocates nothing
+	shut     func(uintptr)
+	gateOpen bool
+	gateErr  error
 
 	beforeArm func() // lets a test complete a request at the worst moment
 }
 
-func (g *Group) openSleeper() error {
-	// The device closes its own descriptor, so the file gets a copy.
-	fd, err := duplicate(g.channel.FD())
-	if err != nil {
-		return fmt.Errorf("verbena: copying a completion channel's descriptor: %w; raise ulimit -n", err)
+func (g *Group) openSleeper() (err error) {
+	g.fd = g.channel.FD()
+	if g.gate, err = newGate(g.fd); err != nil {
+		return fmt.Errorf("verbena: watching a completion channel: %w; raise ulimit -n", err)
 	}
-	g.file = os.NewFile(uintptr(fd), "completion channel")
-	if g.raw, err = g.file.SyscallConn(); err != nil {
-		_ = g.file.Close()
+	if g.raw, err = g.gate.SyscallConn(); err != nil {
+		_ = g.gate.Close()
 		return err
 	}
-	g.step = g.beforeSleep
+	g.step = g.atGate
+	g.shut = func(gate uintptr) { _ = setGate(gate, g.fd, false) }
 	return nil
 }
 
 // sleep waits for the channel's next event, or for an interrupt, and polls.
 func (g *Group) sleep(s *Signal, done <-chan struct{}) {
-	g.current, g.done, g.armed = s, done, false
-	err := g.raw.Read(g.step)
-	s.state.CompareAndSwap(asleep, awake)
-	g.current, g.done = nil, nil
-	switch {
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		_ = g.file.SetReadDeadline(time.Time{})
-	case err != nil:
-		g.Break(err)
-	case !s.Fired():
-		g.poll()
-	}
-}
-
-// beforeSleep returns false to sleep. It runs inside the file's Read, because
-// the netpoller is edge-triggered and forgets earlier edges when a Read begins.
-func (g *Group) beforeSleep(uintptr) bool {
-	if g.armed {
-		return true
-	}
-	s := g.current
-	if g.pollUntilEmpty(s) {
-		return true
+	if g.pollUntilEmpty(s, done) {
+		return
 	}
 	if g.beforeArm != nil {
 		g.beforeArm()
@@ -70,20 +54,22 @@ func (g *Group) beforeSleep(uintptr) bool {
 	if err == nil {
 		err = g.cq.Arm()
 	}
+	// Arming ignores whatever arrived since the last poll.
+	if err == nil && !g.pollUntilEmpty(s, done) && !g.nap() {
+		err = g.sleepInNetpoller(s)
+	}
 	if err != nil {
 		g.Break(err)
-		return true
+	} else if !s.Fired() {
+		g.poll()
 	}
-	g.armed = true
-	// Arming ignores whatever arrived since the last poll.
-	return g.pollUntilEmpty(s) || !s.state.CompareAndSwap(awake, asleep)
 }
 
 // pollUntilEmpty reports whether the sleeper has a reason to stay awake.
-func (g *Group) pollUntilEmpty(s *Signal) bool {
+func (g *Group) pollUntilEmpty(s *Signal, done <-chan struct{}) bool {
 	for {
 		n := g.poll()
-		if s.Fired() || ended(g.done) || g.stopped.Load() {
+		if s.Fired() || ended(done) || g.stopped.Load() {
 			return true
 		}
 		if n == 0 {
@@ -92,5 +78,46 @@ func (g *Group) pollUntilEmpty(s *Signal) bool {
 	}
 }
 
-// interrupt wakes the sleeper, or cuts the next sleep short.
-func (g *Group) interrupt() { _ = g.file.SetReadDeadline(epoch) }
+// nap blocks the thread itself on the channel, briefly, and reports whether an
+// event came. That wakes as quickly as C does, where the netpoller wakes
+// several threads; but it keeps its processor, so it is only for an idle process.
+func (g *Group) nap() bool {
+	if g.naps.skip() || g.gauge.Runnable() > 0 || runtime.GOMAXPROCS(0) == 1 {
+		return false
+	}
+	if !waitReadable(g.fd, g.briefly) {
+		g.naps.failed()
+		return false
+	}
+	g.naps.paid()
+	return true
+}
+
+func (g *Group) sleepInNetpoller(s *Signal) error {
+	if !s.state.CompareAndSwap(awake, asleep) {
+		return nil
+	}
+	err := g.raw.Read(g.step)
+	s.state.CompareAndSwap(asleep, awake)
+	if g.gateOpen {
+		g.gateOpen = false
+		_ = g.raw.Control(g.shut)
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return g.gate.SetReadDeadline(time.Time{})
+	}
+	return errors.Join(err, g.gateErr)
+}
+
+// atGate returns false to sleep. The gate opens inside the file's Read, because
+// the netpoller is edge-triggered and forgets earlier edges when a Read begins.
+func (g *Group) atGate(gate uintptr) bool {
+	if g.gateOpen {
+		return true
+	}
+	g.gateOpen, g.gateErr = true, setGate(gate, g.fd, true)
+	return g.gateErr != nil
+}
+
+// interrupt wakes the sleeper, or cuts its next sleep short.
+func (g *Group) interrupt() { _ = g.gate.SetReadDeadline(epoch) }

@@ -1,26 +1,38 @@
 package engine
 
 import (
+	"os"
 	"runtime"
 	"runtime/metrics"
+	"sync"
 	"sync/atomic"
 	"time"
 )
 
 const (
-	// briefly is how long a waiter polls without result before it sleeps.
-	briefly = 200 * time.Microsecond
 	// A look at the clock and the scheduler costs several polls.
 	pollsPerLook = 32
-	// After n failed spins in a row, 2^(n-1)-1 waits go straight to sleep.
-	maxFailures = 7
 )
+
+// briefly is how long a waiter polls without result before it sleeps. That is
+// 200 µs, and more where system calls, and so sleeping, cost far more than
+// usual: under an emulator or in a sandbox.
+var briefly = sync.OnceValue(func() time.Duration {
+	const samples, callsPerSpin = 16, 1024
+	quickest := time.Hour
+	for range samples {
+		start := now()
+		os.Getppid()
+		quickest = min(quickest, now()-start)
+	}
+	return min(max(callsPerSpin*quickest, 200*time.Microsecond), 2*time.Millisecond)
+})
 
 // spinner is the record of how well spinning has paid.
 type spinner struct {
-	failures atomic.Int32
-	skips    atomic.Int32
-	crowded  atomic.Bool // at the last look, other goroutines needed a processor
+	briefly time.Duration
+	spins   backoff
+	crowded atomic.Bool // at the last look, other goroutines needed a processor
 
 	waiterGauge, keeperGauge Gauge
 }
@@ -44,8 +56,7 @@ func now() time.Duration { return time.Since(epoch) }
 func (g *Group) spin(s *Signal, done <-chan struct{}) {
 	isKeeper := s == &g.keeperSignal
 	forever := g.mode == Busy && !isKeeper
-	if !forever && g.skips.Load() > 0 {
-		g.skips.Add(-1)
+	if !forever && g.spins.skip() {
 		return
 	}
 	gauge := &g.waiterGauge
@@ -62,7 +73,7 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		for ; polls > 0 && !found; polls-- {
 			found = g.tryPoll() > 0
 			if s.Fired() {
-				g.spinPaid()
+				g.spins.paid()
 				return
 			}
 			if isKeeper && g.visits.Load() != s.ticket {
@@ -74,12 +85,12 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		}
 		switch moved := g.activity.Load(); {
 		case deadline == 0:
-			activity, deadline = moved, now()+briefly
+			activity, deadline = moved, now()+g.briefly
 		case found || moved != activity:
-			g.spinPaid()
-			activity, deadline = moved, now()+briefly
+			g.spins.paid()
+			activity, deadline = moved, now()+g.briefly
 		case !forever && now() > deadline:
-			g.spinFailed()
+			g.spins.failed()
 			return
 		default:
 			yieldThread()
@@ -94,14 +105,22 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 	}
 }
 
-func (g *Group) spinPaid() {
-	if g.failures.Load() != 0 {
-		g.failures.Store(0)
+// backoff makes something that keeps failing ever rarer: after n failures in a
+// row, the next 2^(n-1)-1 tries are skipped.
+type backoff struct{ failures, skips atomic.Int32 }
+
+const maxFailures = 7
+
+func (b *backoff) skip() bool { return b.skips.Load() > 0 && b.skips.Add(-1) >= 0 }
+
+func (b *backoff) paid() {
+	if b.failures.Load() != 0 {
+		b.failures.Store(0)
 	}
 }
 
-func (g *Group) spinFailed() {
-	n := min(g.failures.Load()+1, maxFailures)
-	g.failures.Store(n)
-	g.skips.Store(1<<(n-1) - 1)
+func (b *backoff) failed() {
+	n := min(b.failures.Load()+1, maxFailures)
+	b.failures.Store(n)
+	b.skips.Store(1<<(n-1) - 1)
 }

@@ -1,8 +1,44 @@
 package engine
 
-import "golang.org/x/sys/unix"
+import (
+	"errors"
+	"os"
+	"time"
+	"unsafe"
 
-func duplicate(fd int) (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) }
+	"golang.org/x/sys/unix"
+)
+
+// newGate returns an epoll set that holds fd, shut.
+func newGate(fd int) (*os.File, error) {
+	gate, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	err = errors.Join(unix.SetNonblock(gate, true), unix.EpollCtl(gate, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{}))
+	if err != nil {
+		_ = unix.Close(gate)
+		return nil, err
+	}
+	return os.NewFile(uintptr(gate), "completion channel"), nil
+}
+
+// setGate makes the gate readable whenever fd is, or never.
+func setGate(gate uintptr, fd int, open bool) error {
+	var event unix.EpollEvent
+	if open {
+		event.Events = unix.EPOLLIN
+	}
+	return unix.EpollCtl(int(gate), unix.EPOLL_CTL_MOD, fd, &event)
+}
+
+// waitReadable does not tell the scheduler that it blocks. The signal with which
+// the runtime preempts a goroutine ends it early, and that counts as an event.
+func waitReadable(fd int, timeout time.Duration) bool {
+	watched, limit := unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}, unix.NsecToTimespec(int64(timeout))
+	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&watched)), 1, uintptr(unsafe.Pointer(&limit)), 0, 0, 0)
+	return n != 0 && (errno == 0 || errno == unix.EINTR)
+}
 
 // yieldThread offers the core to another thread, which may be the very peer
 // that a spinner is waiting for.

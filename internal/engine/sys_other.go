@@ -2,8 +2,16 @@
 
 package engine
 
-import "errors"
+import (
+	"errors"
+	"os"
+	"time"
+)
 
-func duplicate(int) (int, error) { return 0, errors.ErrUnsupported }
+func newGate(int) (*os.File, error) { return nil, errors.ErrUnsupported }
+
+func setGate(uintptr, int, bool) error { return errors.ErrUnsupported }
+
+func waitReadable(int, time.Duration) bool { return false }
 
 func yieldThread() {}
