@@ -18,7 +18,7 @@ const (
 	targetX     = 620 // where a margin of 1 is drawn
 	perDoubling = 56
 	doublings   = 3 // shown on either side
-	figureLeft  = targetX + doublings*perDoubling + 20
+	figureLeft  = targetX + doublings*perDoubling + 48
 )
 
 // The chart has its own background, since a page's theme need not be the browser's.
@@ -47,7 +47,7 @@ func Chart(results []Result) string {
 <text x="12" y="24" font-weight="bold">Each case against its target</text>
 <text class="quiet" x="12" y="44">A dot is the median ratio to the peer, and its bar the quartiles. Hollow dots, left of the line, miss.</text>
 <text class="quiet" x="%[4]d" y="%[5]d">ratio (target)</text>
-`, chartWidth, bottom+chartFoot, chartStyle, figureLeft+12, chartTop-8)
+`, chartWidth, bottom+chartFoot, chartStyle, figureLeft, chartTop-8)
 	for i := 0; i < len(rows); i += 2 {
 		fmt.Fprintf(&svg, `<rect class="stripe" y="%d" width="%d" height="%d"/>`+"\n", chartTop+i*rowHeight, chartWidth, rowHeight)
 	}
@@ -87,7 +87,7 @@ func (r Result) draw(svg *strings.Builder, y int) {
 	}
 	text("quiet", 12, group)
 	text("work", titleLeft, r.Title+" / "+r.Peer)
-	text("figure", figureLeft+12, fmt.Sprintf("%s (%v)", Round(r.Ratio.Median), r.Target))
+	text("figure", figureLeft, fmt.Sprintf("%s (%v)", Round(r.Ratio.Median), r.Target))
 	fmt.Fprintf(svg, `<g class="%s"><line x1="%.1f" x2="%.1f" y1="%[4]d" y2="%[4]d" stroke-width="4"/><circle cx="%.1f" cy="%[4]d" r="4.5" stroke-width="2"/></g>`+"\n",
 		class, r.Target.x(r.Ratio.Low), r.Target.x(r.Ratio.High), y, r.Target.x(r.Ratio.Median))
 }
