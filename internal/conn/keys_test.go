@@ -116,7 +116,7 @@ func TestLivePeerCannotKeepARevokedLease(t *testing.T) {
 			})
 			m.wantLost("revoked lease")
 			check(t, region.Settle(patient(t)))
-			if took := time.Since(start); took < c.least*3/4 || !isClosed(l.Done()) {
+			if took := time.Since(start); took < c.least*3/4 || took > 8*c.least || !isClosed(l.Done()) {
 				t.Fatalf("it was given %v, not %v", took, c.least)
 			}
 		})

@@ -241,6 +241,27 @@ func TestNoTimerActsAfterClose(t *testing.T) {
 	})
 }
 
+// Only the start of the batch fits in the send queue when Close is called.
+func TestCloseLetsABegunBatchEnd(t *testing.T) {
+	const count = 3000
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		a, b := rdmatest.Pair(t, cfg)
+		local, _, remote := share(t, b, a, 2*count, 0)
+		src, want := testenv.Region(t, a.Runtime, []byte{1}), make([]byte, 2*count)
+		batch := make([]runtime.Transfer, count)
+		for i := range batch {
+			batch[i].Local, want[2*i] = src, 1
+			batch[i].Remote, _ = remote.Slice(2*i, 1)
+		}
+		written := a.Conn.WriteBatch(testenv.Context(t), batch)
+		check(t, a.Conn.Close())
+		_, err := written.Wait(testenv.Context(t))
+		check(t, err)
+		wantClosed(t, "the peer's Done", b.Conn.Done())
+		check(t, compare(local.Bytes(), want))
+	})
+}
+
 // Both sides are sending when one of them closes.
 func TestCloseInTheMidstOfTrafficLosesNoMessage(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {

@@ -81,6 +81,7 @@ func TestSoak(t *testing.T) {
 	}
 
 	var history []usage
+	start := time.Now()
 	for spell := range spells {
 		end := time.Now().Add(*soakTime / spells)
 		all(t, len(workers), func(i int) (err error) {
@@ -95,8 +96,8 @@ func TestSoak(t *testing.T) {
 		})
 		u := measure(t)
 		history = append(history, u)
-		t.Logf("%8d rounds, %6d connections, %6d lost: Go memory %5d KiB, resident %6d KiB, %d goroutines, %d descriptors",
-			s.rounds.Load(), s.conns.Load(), s.lost.Load(), u.goMemory>>10, u.resident>>10, u.goroutines, u.descriptors)
+		t.Logf("%5.1fs: %8d rounds, %6d connections, %6d lost: Go memory %5d KiB, resident %6d KiB, %d goroutines, %d descriptors",
+			time.Since(start).Seconds(), s.rounds.Load(), s.conns.Load(), s.lost.Load(), u.goMemory>>10, u.resident>>10, u.goroutines, u.descriptors)
 	}
 	// Slabs fill up to their limit at any pace, and are accounted for below.
 	wantFlat(t, history, "Go memory", 2<<20, func(u usage) int64 { return u.goMemory })
