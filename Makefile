@@ -6,7 +6,7 @@ MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path './.*' -
 # $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test lint cross test-lab soak bench bench-lab bench-chart clean
+.PHONY: test lint cross release-check test-lab report soak bench bench-lab bench-chart clean
 
 # The second run has the tests that count allocations, which the race detector disturbs.
 test:
@@ -27,8 +27,16 @@ cross:
 	$(call each,GOOS=windows go build -o /dev/null ./...)
 	scripts/check-static
 
+release-check:
+	scripts/check-api
+	scripts/check-install
+
 test-lab:
 	scripts/test-lab
+
+# The suites on a real card, with a report to paste into an issue.
+report:
+	@scripts/card-report '$(DEVICE)'
 
 # Mixed traffic and faults, with memory that must stay flat.
 SOAK ?= 10m
