@@ -79,7 +79,7 @@ linters:
           files: ["!$test", "${base-path}/{rpc,stream,runtime,pollers,mr,rdma,internal}/**"]
           deny: [{ pkg: github.com/verbena-rdma/verbena/rdmatest, desc: *up }]
         services:
-          files: ["!$test", "${base-path}/{runtime,pollers,mr,rdma,internal}/**"]
+          files: ["!$test", "!${base-path}/internal/perf/**", "${base-path}/{runtime,pollers,mr,rdma,internal}/**"]
           deny:
             - { pkg: github.com/verbena-rdma/verbena/rpc, desc: *up }
             - { pkg: github.com/verbena-rdma/verbena/stream, desc: *up }
