@@ -14,15 +14,14 @@ import (
 type inbox struct {
 	conn    *runtime.Conn
 	packed  []byte  // grows to at most MaxPacked
-	large   *buffer // holds a larger message until the next receive, unless keep takes it
+	large   *buffer // holds a larger message until discard or keep
 	rest    []byte  // what is left of the message
 	greeted bool
 }
 
 // receive waits for the next message, whose frames next then returns.
 func (in *inbox) receive(ctx context.Context) error {
-	in.large.free()
-	in.large, in.rest = nil, nil
+	in.discard()
 	for into := in.packed; ; {
 		n, err := in.conn.RecvInto(ctx, into)
 		switch {
@@ -39,6 +38,12 @@ func (in *inbox) receive(ctx context.Context) error {
 			into = in.packed
 		}
 	}
+}
+
+// discard lets go of the last message.
+func (in *inbox) discard() {
+	in.large.free()
+	in.large, in.rest = nil, nil
 }
 
 // next decodes a frame, which is good until the next receive, and reports whether more follow.

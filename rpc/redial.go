@@ -83,12 +83,14 @@ func (c *Client) joinAttempt(ctx context.Context) (*session, *attempt, error) {
 }
 
 func (c *Client) connect(ctx context.Context, a *attempt, pause time.Duration) {
+	var conn *runtime.Conn
+	var err error
 	select {
 	case <-time.After(pause):
+		conn, err = c.dial(ctx)
 	case <-ctx.Done():
-		return
+		err = ctx.Err()
 	}
-	conn, err := c.dial(ctx)
 	if err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		// Not wrapped, since the callers' own deadlines have not passed.
 		err = fmt.Errorf("no connection within %v: %s", dialTimeout, err.Error())

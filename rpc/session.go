@@ -162,6 +162,7 @@ func (s *session) read(ctx context.Context) {
 			s.fail(errMalformed("server", err))
 		}
 	}
+	s.in.discard() // the next receive may be far off
 }
 
 func (s *session) frameArrived(f *rpcwire.Frame) error {
