@@ -30,7 +30,7 @@ type sleeper struct {
 
 func (g *Group) openSleeper() (err error) {
 	g.fd = g.channel.FD()
-	if g.gate, err = newGate(g.fd); err != nil {
+	if g.gate, err = newGate(); err != nil {
 		return fmt.Errorf("verbena: watching a completion channel: %w; raise ulimit -n", err)
 	}
 	if g.raw, err = g.gate.SyscallConn(); err != nil {

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"errors"
 	"os"
 	"time"
 	"unsafe"
@@ -9,27 +8,27 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// newGate returns an epoll set that holds fd, shut.
-func newGate(fd int) (*os.File, error) {
+// newGate returns an empty epoll set.
+func newGate() (*os.File, error) {
 	gate, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
 		return nil, err
 	}
-	err = errors.Join(unix.SetNonblock(gate, true), unix.EpollCtl(gate, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{}))
-	if err != nil {
+	if err = unix.SetNonblock(gate, true); err != nil {
 		_ = unix.Close(gate)
 		return nil, err
 	}
 	return os.NewFile(uintptr(gate), "completion channel"), nil
 }
 
-// setGate makes the gate readable whenever fd is, or never.
+// setGate makes the gate readable whenever fd is, or never. It adds and removes fd,
+// as a mere change of its events wakes nobody if it is still on the ready list.
 func setGate(gate uintptr, fd int, open bool) error {
-	var event unix.EpollEvent
+	op := unix.EPOLL_CTL_DEL
 	if open {
-		event.Events = unix.EPOLLIN
+		op = unix.EPOLL_CTL_ADD
 	}
-	return unix.EpollCtl(int(gate), unix.EPOLL_CTL_MOD, fd, &event)
+	return unix.EpollCtl(int(gate), op, fd, &unix.EpollEvent{Events: unix.EPOLLIN})
 }
 
 // waitReadable does not tell the scheduler that it blocks. The signal with which

@@ -8,7 +8,7 @@ import (
 	"time"
 )
 
-func newGate(int) (*os.File, error) { return nil, errors.ErrUnsupported }
+func newGate() (*os.File, error) { return nil, errors.ErrUnsupported }
 
 func setGate(uintptr, int, bool) error { return errors.ErrUnsupported }
 
