@@ -125,14 +125,15 @@ func (c *Client) adopt(conn *runtime.Conn) (*session, error) {
 		return nil, errClientClosed
 	case conn == nil:
 		return nil, errors.New("the dial function returned neither a connection nor an error")
+	}
+	s, err := newSession(c, conn)
+	switch {
+	case err != nil: // the server may have hung up for the same reason
+		return nil, err
 	case conn.Err() != nil:
 		return nil, errEnded(conn.Err())
 	case c.sessions[conn] != nil:
 		return nil, errors.New("the dial function returned the old connection; it must make a new one")
-	}
-	s, err := newSession(c, conn)
-	if err != nil {
-		return nil, err
 	}
 	if c.sessions == nil {
 		c.sessions = map[*runtime.Conn]*session{}
