@@ -10,8 +10,10 @@ import (
 )
 
 const (
-	// A look at the clock and the scheduler costs several polls.
-	pollsPerLook = 32
+	usualSpin = 200 * time.Microsecond
+	// A look at the clock and the scheduler costs several polls. A slow machine
+	// makes fewer between looks, so that it yields its core as promptly.
+	usualPollsPerLook = 32
 )
 
 // briefly is how long a waiter polls without result before it sleeps. That is
@@ -25,14 +27,16 @@ var briefly = sync.OnceValue(func() time.Duration {
 		os.Getppid()
 		quickest = min(quickest, now()-start)
 	}
-	return min(max(callsPerSpin*quickest, 200*time.Microsecond), 2*time.Millisecond)
+	return min(max(callsPerSpin*quickest, usualSpin), 2*time.Millisecond)
 })
 
 // spinner is the record of how well spinning has paid.
 type spinner struct {
-	briefly time.Duration
-	spins   backoff
-	crowded atomic.Bool // at the last look, other goroutines needed a processor
+	briefly      time.Duration
+	pollsPerLook int
+	spins        backoff
+	renewed      atomic.Int64 // when renewSlice last yielded
+	crowded      atomic.Bool  // at the last look, other goroutines needed a processor
 
 	waiterGauge, keeperGauge Gauge
 }
@@ -63,7 +67,9 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 	if isKeeper {
 		gauge = &g.keeperGauge
 	}
+	g.renewSlice(s, gauge)
 	var deadline time.Duration
+	pollsPerLook := g.pollsPerLook
 	polls := pollsPerLook
 	if g.crowded.Load() {
 		polls = 1
@@ -100,6 +106,22 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 			g.crowded.Store(crowded)
 		}
 		if crowded {
+			runtime.Gosched()
+		}
+	}
+}
+
+// renewSlice passes through the scheduler before the goroutine's time slice ends,
+// if that costs nobody anything. A waiter that never blocks is otherwise caught
+// inside a C call and loses its processor, and the runtime's monitor thread then
+// wakes every 20 µs for a while.
+func (g *Group) renewSlice(s *Signal, gauge *Gauge) {
+	const waitsPerLook, interval = 8, 4 * time.Millisecond
+	if s.ticket%waitsPerLook != 0 {
+		return
+	}
+	if t := now(); t-time.Duration(g.renewed.Load()) > interval {
+		if g.renewed.Store(int64(t)); gauge.Runnable() == 0 {
 			runtime.Gosched()
 		}
 	}
