@@ -58,6 +58,8 @@ type Config struct {
 	// RemoteAllocLimit is what one peer may hold through AllocRemote. If it is 0, that is refused.
 	RemoteAllocLimit int64
 	// PeerTimeout is the silence after which a peer is lost: 10 s if 0, and at least 10 ms.
+	// It is stretched, by up to a minute, while either process has so many runnable
+	// goroutines that their turns take a good part of it.
 	PeerTimeout time.Duration
 	// Logger gets connection events, never messages. If it is nil, nothing is logged.
 	Logger *zap.Logger

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -34,29 +35,33 @@ type shutdown struct {
 
 	deaf     bool // completions are ignored
 	released bool
+
+	closeReturned atomic.Bool
 }
 
 // Close waits until the peer has every message that was sent, and ends the connection.
 func (c *Conn) Close() error {
-	first := c.beginClose()
-	if err := c.finishClose(); first {
-		return err
+	again := c.closeReturned.Load()
+	c.beginClose()
+	err := c.finishClose()
+	if c.closeReturned.Store(true); again {
+		return nil
 	}
-	return nil
+	return err
 }
 
 // BeforeClose makes every Close, the runtime's too, call f first. It is for a layer
 // that has accepted bytes and not yet sent them.
 func (c *Conn) BeforeClose(f func()) { c.beforeClose.Store(&f) }
 
-func (c *Conn) beginClose() (first bool) {
+func (c *Conn) beginClose() {
 	if f := c.beforeClose.Load(); f != nil {
 		(*f)()
 	}
 	c.mu.Lock()
 	defer c.unlock()
 	if c.askedToLeave {
-		return false
+		return
 	}
 	c.askedToLeave = true
 	c.stop(ErrClosed, ErrClosed)
@@ -73,7 +78,6 @@ func (c *Conn) beginClose() (first bool) {
 	} else {
 		c.end(nil)
 	}
-	return true
 }
 
 func (c *Conn) finishClose() error {
@@ -197,7 +201,7 @@ func (c *Conn) teardown() {
 		_ = c.link.Close()
 	}
 	if sock != nil {
-		_ = sock.Close()
+		hangUp(sock)
 	}
 	c.helpers.Wait()
 	c.member.Leave()
@@ -209,6 +213,13 @@ func (c *Conn) teardown() {
 		l.destroyKey()
 	}
 	c.settle(leases)
+}
+
+// hangUp does not let TLS wait long to say goodbye to a peer that is not reading.
+func hangUp(sock net.Conn) {
+	impatience := time.AfterFunc(100*time.Millisecond, func() { _ = sock.SetDeadline(time.Now()) })
+	defer impatience.Stop()
+	_ = sock.Close()
 }
 
 // settle resolves everything that the connection still owes.

@@ -58,6 +58,7 @@ type message struct {
 	region  mem.Local
 	id      uint64
 	pending bool // its bytes are still arriving
+	onLoan  bool // its memory is the reserve's, and cannot be given to the application
 }
 
 func (c *Conn) messageArrived(f *wire.Frame, slot uint8) error {
@@ -183,6 +184,7 @@ func (c *Conn) takeOne(from *mem.Allocator) error {
 	}
 	if head.kind == wire.Ask {
 		c.grant(region)
+		c.inbox.At(c.inbox.Len() - 1).onLoan = from != c.env.Heap
 		return nil
 	}
 	c.copyFromSlots(region.Bytes())

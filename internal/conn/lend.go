@@ -1,7 +1,9 @@
 package conn
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -96,7 +98,7 @@ func (c *Conn) lend(ctx context.Context, l *Lease, region mem.Local, a mem.Acces
 	if err != nil {
 		l.destroyKey()
 		l.hold.End()
-		return nil, err
+		return nil, cmp.Or(c.usable(), err)
 	}
 	if _, err := l.ready.Wait(ctx); err != nil {
 		if l.abandoned {
@@ -158,6 +160,9 @@ func (l *Lease) Done() <-chan struct{} { return l.ended.Done() }
 
 // Revoke ends the lease. If ctx ends first, the revocation goes on.
 func (l *Lease) Revoke(ctx context.Context) error {
+	if l == nil || l.conn == nil {
+		return errors.New("verbena: this lease was not made by Lend")
+	}
 	l.Freed()
 	_, err := l.ended.Wait(ctx)
 	return err

@@ -23,6 +23,9 @@ func (c *Conn) Recv(ctx context.Context) (mem.Local, error) {
 				continue
 			}
 		}
+		if err == nil && c.inbox.At(0).onLoan {
+			err = c.moveToHeap(c.inbox.At(0))
+		}
 		var region mem.Local
 		if err == nil {
 			region = c.inbox.Pop().region
@@ -34,6 +37,17 @@ func (c *Conn) Recv(ctx context.Context) (mem.Local, error) {
 		}
 		return region, err
 	}
+}
+
+// moveToHeap takes over a message that a cancelled RecvInto had made room for.
+func (c *Conn) moveToHeap(m *message) error {
+	region, err := c.env.Heap.AllocInternal(m.region.Len())
+	if err != nil {
+		return err
+	}
+	c.counters.BytesCopied += uint64(copy(region.Bytes(), m.region.Bytes()))
+	m.region, region, m.onLoan = region, m.region, false
+	return region.Free()
 }
 
 // RecvInto copies the next message to p. If that is too small, it returns the

@@ -13,6 +13,9 @@ import (
 // maxAllocAsks is how many AllocAsk frames may be unanswered at once.
 const maxAllocAsks = 32
 
+// maxPeerAllocs keeps a peer's tiny allocations from using up this side's leases.
+const maxPeerAllocs = 16384
+
 // remoteAllocs is both sides of AllocRemote.
 type remoteAllocs struct {
 	allocTurns chan struct{} // one for each unanswered AllocAsk of ours
@@ -20,6 +23,7 @@ type remoteAllocs struct {
 	nextAlloc  uint64
 
 	allocsServing int
+	peerAllocs    int
 	peerHolds     int64
 	peerReleased  int64        // of that, what is free once its keys are destroyed
 	allocsWaiting []wire.Frame // for that
@@ -82,7 +86,7 @@ func (c *Conn) AllocRemote(ctx context.Context, n int) (mem.Remote, error) {
 
 var allocRefusals = map[wire.Verdict]error{
 	wire.NotAllowed: fmt.Errorf("%w, %w: the peer refuses AllocRemote; set its Config.RemoteAllocLimit", mem.ErrAccess, mem.ErrNoMemory),
-	wire.OverLimit:  fmt.Errorf("%w: this would pass the peer's Config.RemoteAllocLimit; release some regions, or raise it", mem.ErrNoMemory),
+	wire.OverLimit:  fmt.Errorf("%w: this would pass the peer's Config.RemoteAllocLimit, or %d regions; release some, or raise the limit", mem.ErrNoMemory, maxPeerAllocs),
 	wire.NoMemory:   fmt.Errorf("%w: the peer could not allocate or pin it; raise its Config.MaxMemory or ulimit -l", mem.ErrNoMemory),
 }
 
@@ -134,7 +138,7 @@ func (c *Conn) considerAlloc(f *wire.Frame) {
 	case limit == 0:
 		reply.Verdict = wire.NotAllowed
 		c.tell(reply)
-	case f.Size > uint64(limit-c.peerHolds+c.peerReleased):
+	case f.Size > uint64(limit-c.peerHolds+c.peerReleased), c.peerAllocs == maxPeerAllocs:
 		reply.Verdict = wire.OverLimit
 		c.tell(reply)
 	case f.Size > uint64(limit-c.peerHolds):
@@ -142,6 +146,7 @@ func (c *Conn) considerAlloc(f *wire.Frame) {
 	default:
 		size := int(f.Size)
 		c.peerHolds += int64(size)
+		c.peerAllocs++
 		c.allocsServing++
 		c.helpers.Go(func() { c.serveAlloc(reply, size) })
 	}
@@ -163,7 +168,7 @@ func (c *Conn) serveAlloc(reply wire.Frame, size int) {
 		reply.Data = l.Token()
 	case l.remote == nil:
 		reply.Verdict = wire.NoMemory
-		c.peerHolds -= int64(size)
+		c.refundPeer(size)
 	default:
 		reply.Verdict = wire.NoMemory
 		if _, held := c.holding[l]; !held {
@@ -176,10 +181,15 @@ func (c *Conn) serveAlloc(reply wire.Frame, size int) {
 	}
 }
 
+func (c *Conn) refundPeer(size int) {
+	c.peerHolds -= int64(size)
+	c.peerAllocs--
+}
+
 func (c *Conn) freeRemote(a *remoteAlloc) {
 	if !a.gone {
 		a.gone = true
-		c.peerHolds -= int64(a.region.Len())
+		c.refundPeer(a.region.Len())
 		_ = a.region.Free() // its lease no longer holds it, so nothing calls back
 	}
 }
@@ -246,7 +256,7 @@ func (c *Conn) Claim(ctx context.Context, token []byte) (mem.Local, error) {
 		return mem.Local{}, errClaimed
 	}
 	a.gone = true
-	c.peerHolds -= int64(a.region.Len())
+	c.refundPeer(a.region.Len())
 	delete(c.claimed, t.Lease)
 	region.Adopt()
 	return region, nil

@@ -138,8 +138,11 @@ func (c *Conn) refuse(r *request, err error) error {
 	c.letGo(r)
 	c.recycle(r)
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.counters.Errors++
-	c.mu.Unlock()
+	if c.askedToLeave { // its memory may have failed to register because the runtime is gone
+		return ErrClosed
+	}
 	return err
 }
 
@@ -154,7 +157,7 @@ func (c *Conn) enqueue(r *request, list *requestList, async bool) (f *engine.Fut
 	r.stage, r.order, r.liveIndex = queued, c.lastOrder, len(c.live)
 	c.live = append(c.live, r)
 	list.push(r)
-	if c.failNext {
+	if c.failNext && (r.size > 0 || r.op == rdma.OpSend) {
 		c.failNext, r.doomed = false, true
 		c.link.FailNext()
 	}

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
@@ -27,18 +28,28 @@ const (
 var runQueue struct {
 	joined   atomic.Int64 // the uptime at which a goroutine joined it to find out
 	lastWait atomic.Int64
+	length   atomic.Int64 // as that goroutine found it; negative while it is finding out
 }
 
-// longestTurn supposes that every goroutine computes. The count of runnable
-// ones would be closer, but reading it takes a lock.
+// turnOf supposes that each of n goroutines computes.
+func turnOf(n int) time.Duration { return time.Duration(n/runtime.GOMAXPROCS(0)) * timeSlice }
+
+// longestTurn does not count the runnable goroutines itself, because that takes a lock.
 func longestTurn() time.Duration {
-	return time.Duration(runtime.NumGoroutine()/runtime.GOMAXPROCS(0)) * timeSlice
+	if n := runQueue.length.Load(); n >= 0 {
+		return turnOf(int(n))
+	}
+	return turnOf(runtime.NumGoroutine())
 }
 
 // sampleRunQueue may take a whole turn, but only for one caller at a time.
-func sampleRunQueue(period time.Duration) {
+func sampleRunQueue(period time.Duration, gauge *engine.Gauge) {
 	q := &runQueue
-	if start := uptime(); longestTurn() >= period && q.joined.CompareAndSwap(0, int64(start)) {
+	if turnOf(runtime.NumGoroutine()) < period {
+		q.lastWait.Store(0)
+	} else if start := uptime(); q.joined.CompareAndSwap(0, int64(start)) {
+		q.length.Store(-1)
+		q.length.Store(int64(gauge.Runnable()))
 		runtime.Gosched()
 		q.lastWait.Store(int64(uptime() - start))
 		q.joined.Store(0)

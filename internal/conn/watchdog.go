@@ -114,7 +114,7 @@ func watch(ticks <-chan time.Time, quit <-chan struct{}) {
 				c.tick(elapsed, bucketPeriod(i), &gauge)
 			}
 		}
-		sampleRunQueue(shortest)
+		sampleRunQueue(shortest, &gauge)
 	}
 }
 

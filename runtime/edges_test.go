@@ -1,0 +1,90 @@
+package runtime_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/testenv"
+	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/rdmatest"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+func TestEveryCallAfterRuntimeCloseIsErrClosed(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		ctx, src := testenv.Context(t), region(t, a.Runtime, make([]byte, 100_000))
+		_, _, remote := share(t, b, a, make([]byte, 100_000), mr.Read|mr.Write)
+		check(t, a.Runtime.Close())
+		_, async := a.Conn.WriteAsync(ctx, remote, src).Wait(ctx)
+		_, batch := a.Conn.ReadBatch(ctx, []runtime.Transfer{{Local: src, Remote: remote}}).Wait(ctx)
+		_, lend := a.Conn.Lend(ctx, src, mr.Read, 0)
+		for _, err := range []error{a.Conn.Read(ctx, remote, src), a.Conn.Write(ctx, remote, src), a.Conn.Send(ctx, src), async, batch, lend} {
+			wantError(t, err, runtime.ErrClosed)
+		}
+	})
+}
+
+func TestEveryCloseThatWaitsHearsOfALoss(t *testing.T) {
+	eachFaultyPair(t, func(t *testing.T, a, _ rdmatest.End) {
+		rdmatest.Hold(t, a.Conn)
+		check(t, a.Conn.SendBytes(testenv.Context(t), []byte("stuck")))
+		runtimeClosed := inBackground(a.Runtime.Close)
+		eventually(t, "the runtime is closing", func() bool { return a.Conn.Err() != nil })
+		rdmatest.Cut(t, a.Conn)
+		wantError(t, a.Conn.Close(), runtime.ErrPeerLost)
+		wantError(t, runtimeClosed(), runtime.ErrPeerLost)
+		check(t, a.Conn.Close())
+	})
+}
+
+func TestEmptyRemoteAllocationsAreLimited(t *testing.T) {
+	cfg := only(runtime.SHM)
+	cfg.RemoteAllocLimit = 64
+	a, b := rdmatest.Pair(t, cfg)
+	ctx := testenv.Context(t)
+	var err error
+	for err == nil {
+		_, err = a.Conn.AllocRemote(ctx, 0)
+	}
+	wantError(t, err, mr.ErrNoMemory)
+	if n := b.Runtime.Stats().Leases; n != 16384 {
+		t.Fatalf("the peer holds %d leases", n)
+	}
+	share(t, b, a, make([]byte, 8), mr.Read)
+}
+
+func TestCancelledRecvIntoDoesNotLiftMaxMemory(t *testing.T) {
+	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
+		tight := cfg
+		tight.MaxMemory = 1 << 20
+		a, b := connect(t, cfg, tight)
+		ctx, data, into := testenv.Context(t), pattern(1, 2<<20), make([]byte, 2<<20)
+		sent := inBackground(func() error { return a.Conn.SendBytes(ctx, data) })
+		_, err := b.Conn.Recv(ctx)
+		wantError(t, err, mr.ErrNoMemory)
+		release := rdmatest.Hold(t, a.Conn)
+		_, err = b.Conn.RecvInto(testenv.Within(t, 50*time.Millisecond), into)
+		wantError(t, err, context.DeadlineExceeded)
+		release()
+		_, err = b.Conn.Recv(ctx)
+		wantError(t, err, mr.ErrNoMemory)
+		_, err = b.Conn.RecvInto(ctx, into)
+		check(t, errors.Join(err, sent()))
+		wantBytes(t, into, data)
+	})
+}
+
+func TestFailNextWaitsForARealRequest(t *testing.T) {
+	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
+		_, _, remote := share(t, b, a, make([]byte, 8), mr.Write)
+		rdmatest.FailNext(t, a.Conn)
+		check(t, a.Conn.Write(testenv.Context(t), remote))
+		wantError(t, a.Conn.SendBytes(testenv.Context(t), nil), runtime.ErrPeerLost)
+	})
+}
+
+func TestZeroLease(t *testing.T) {
+	wantText(t, new(runtime.Lease).Revoke(context.Background()), "Lend")
+}
