@@ -80,7 +80,7 @@ func (f fleet) alive() error {
 type burst struct{ count, size int }
 
 // bursts go round every buffer of a connection: its 128 KiB of frames, and on
-// shm a ring with 128 cells for small records and 256 KiB for the others.
+// shm a ring with 64 cells for small records and 256 KiB for the others.
 func bursts(t runtime.Transport) []burst {
 	if t == runtime.Verbs {
 		return []burst{{5, 32 << 10}}

@@ -103,7 +103,7 @@ func (l *Lease) destroyKey() {
 }
 
 func (c *Conn) postKeyWork() {
-	for c.keyWork.Len() > 0 && c.sq.used < messageDepth && c.state < ending {
+	for c.keyWork.Len() > 0 && c.sq.used < c.sq.depth-leftByMessages && c.state < ending {
 		l := c.keyWork.Pop()
 		ws := []rdma.SendRequest{{Op: rdma.OpInvalidate, RemoteKey: l.token.Key}}
 		if l.state == binding {

@@ -8,13 +8,11 @@ import (
 	"net"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/soft"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/rdma"
 )
-
-// completionDepth is every request that a connection can have posted.
-const completionDepth = sendDepth + credit.Slots + 2*wire.MaxParts
 
 // Verbs cannot be asked how much a device takes inline, so these are tried in turn.
 var (
@@ -65,7 +63,11 @@ func (e *Env) newConn(at port, terms terms) (_ *Conn, err error) {
 	if err := c.ring.open(e.reserve, at.device.domain); err != nil {
 		return nil, err
 	}
-	if c.member, err = e.poller.Join(at.device.Device, completionDepth, c); err != nil {
+	if c.sq.depth = maxSendDepth; at.device.attr.VendorID == driver.VendorSoftRoCE {
+		c.sq.depth = softRoCESendDepth
+	}
+	everyRequest := c.sq.depth + credit.Slots + bulkSendDepth + wire.MaxParts
+	if c.member, err = e.poller.Join(at.device.Device, everyRequest, c); err != nil {
 		c.ring.close()
 		return nil, err
 	}
@@ -88,7 +90,7 @@ func (c *Conn) openQPs(at port) (err error) {
 	c.sq.maxSGE = min(maxSGE, d.attr.MaxSGE)
 	cfg := rdma.QPConfig{
 		SendCQ: c.member.CQ(), RecvCQ: c.member.CQ(),
-		SendDepth: wire.MaxParts, RecvDepth: wire.MaxParts, SendSGE: c.sq.maxSGE, RecvSGE: 1,
+		SendDepth: bulkSendDepth, RecvDepth: wire.MaxParts, SendSGE: c.sq.maxSGE, RecvSGE: 1,
 		Port: at.number, GIDIndex: at.gidIndex,
 	}
 	inlines := softwareInline
@@ -98,7 +100,7 @@ func (c *Conn) openQPs(at port) (err error) {
 	if c.bulk, err = d.pd.NewQP(cfg); err != nil {
 		return err
 	}
-	cfg.SendDepth, cfg.RecvDepth = sendDepth, credit.Slots
+	cfg.SendDepth, cfg.RecvDepth = c.sq.depth, credit.Slots
 	for _, cfg.Inline = range inlines {
 		if c.main, err = d.pd.NewQP(cfg); err == nil {
 			c.sq.inline = cfg.Inline

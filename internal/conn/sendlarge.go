@@ -133,7 +133,7 @@ func (c *Conn) grantArrived(f *wire.Frame) error {
 
 func (c *Conn) postParts() {
 	var sges [maxSGE]rdma.SGE
-	for c.granted.Len() > 0 && c.partsOut.Len() < wire.MaxParts && c.state < ending {
+	for c.granted.Len() > 0 && c.partsOut.Len() < bulkSendDepth && c.state < ending {
 		a, count := c.granted.At(0), 0
 		if r := a.request; r != nil {
 			count, _ = r.piece(&r.cursor, sges[:c.sq.maxSGE], wire.MaxPartSize)

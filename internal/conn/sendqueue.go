@@ -13,11 +13,14 @@ import (
 const (
 	sendEntries = 128
 	// One less, because some devices double their memory to keep a spare entry.
-	sendDepth = sendEntries - 1
+	maxSendDepth = sendEntries - 1
+	// Soft-RoCE maps 512 bytes for each entry, and gains nothing from a deep queue.
+	softRoCESendDepth = sendEntries/2 - 1
+	bulkSendDepth     = 15
 
-	// Each kind of work leaves entries to the more urgent kinds.
-	transferDepth = sendDepth - 24
-	messageDepth  = sendDepth - 8
+	// Each kind of work leaves this many entries to the more urgent kinds.
+	leftByTransfers = 16
+	leftByMessages  = 8
 
 	// A control frame waits behind at most this many bytes of reads and writes.
 	pieceSize        = 1 << 20
@@ -25,7 +28,7 @@ const (
 
 	// Only a completion frees entries, so one is asked for before any of these
 	// is exceeded. What may then stay in use is too little to block anything.
-	maxQuietEntries = 32
+	maxQuietEntries = sendEntries / 4 // a quarter of the queue
 	maxQuietStaged  = 3
 
 	// Staging cells that messages leave to control frames.
@@ -49,13 +52,13 @@ type run struct {
 
 // sendQueue counts the main send queue, which is never overrun.
 type sendQueue struct {
-	head, tail uint32 // in runs
-	last       *run   // nil if it is signalled
-	lastID     uint64
-	used       int // entries
-	bytes      int
-	inline     int // the largest request that the device copies while it is posted
-	maxSGE     int
+	head, tail  uint32 // in runs
+	last        *run   // nil if it is signalled
+	lastID      uint64
+	used, depth int // entries
+	bytes       int
+	inline      int // the largest request that the device copies while it is posted
+	maxSGE      int
 
 	staged, nextStaging int
 
@@ -83,7 +86,7 @@ func (c *Conn) book(w *rdma.SendRequest, r *request, signaled bool) *run {
 	w.ID = q.lastID
 	e.length++
 	q.used++
-	if q.quietEntries++; signaled || q.quietEntries == maxQuietEntries {
+	if q.quietEntries++; signaled || q.quietEntries > q.depth/4 {
 		e.signaled, q.last, q.quietEntries, q.quietStaged = true, nil, 0, 0
 		w.Flags |= rdma.Signaled
 	}
@@ -132,9 +135,9 @@ func (c *Conn) retire(index uint32) {
 
 // canSend reports whether n frames, none larger than size, can be posted now.
 func (c *Conn) canSend(n, size int, class credit.Class) bool {
-	depth, cells := messageDepth, stagingCells-controlCells
+	depth, cells := c.sq.depth-leftByMessages, stagingCells-controlCells
 	if class == credit.Control {
-		depth, cells = sendDepth, stagingCells
+		depth, cells = c.sq.depth, stagingCells
 	}
 	return c.state < ending && c.account.CanSend(n, class) && c.sq.used+n <= depth &&
 		(size <= c.sq.inline || c.sq.staged+n <= cells)

@@ -24,7 +24,7 @@ func (c *Conn) postTransfers() {
 			c.finish(r, nil)
 			continue
 		}
-		if q.used >= transferDepth || q.bytes >= maxBytesInFlight {
+		if q.used >= q.depth-leftByTransfers || q.bytes >= maxBytesInFlight {
 			break
 		}
 		w := &q.chain.requests[n]

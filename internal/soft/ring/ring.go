@@ -17,7 +17,7 @@ import (
 
 const (
 	lineSize = 128 // processors fetch cache lines in pairs
-	cells    = 128
+	cells    = 64
 	cellRoom = lineSize - 8
 	areaSize = 256 << 10
 	// narrowSize is the part of the area that is used until Widen.

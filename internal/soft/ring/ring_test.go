@@ -45,7 +45,7 @@ func TestGoldenLayout(t *testing.T) {
 	write(b, []byte{7})
 	write(b, bytes.Repeat([]byte{8}, 121))
 	write(b, bytes.Repeat([]byte{9}, 121))
-	const side, cells, area = 512, 4096 + 16384, 4096 + 32768 + 262144
+	const side, cells, area = 512, 4096 + 8192, 4096 + 16384 + 262144
 	for at, want := range map[int]uint64{
 		side: 3, side + 256: 5, side + 264: 6, side + 272: 1, side + 384 + 8: 9<<2 | 1,
 		cells: 1<<40 | 1, cells + 8: 7, cells + 128: 2<<40 | 121, cells + 256: 3<<40 | 128<<20 | 121,
