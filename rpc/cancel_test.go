@@ -79,6 +79,9 @@ func TestExpiryLooksTheSameWhicheverSideNotices(t *testing.T) {
 		for len(ended) == 0 { // on a slow machine it may expire before the handler starts
 			_, err := f.client.Call(unwatched{testenv.Context(t), time.Now().Add(20 * time.Millisecond)}, "wait", nil, nil)
 			wantError(t, err, context.DeadlineExceeded)
+			if len(ended) > 0 {
+				wantError(t, err, runtime.ErrInFlight)
+			}
 		}
 		wantError(t, <-ended, context.DeadlineExceeded)
 	})

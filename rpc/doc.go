@@ -10,7 +10,7 @@
 // # Errors
 //
 // A call is never repeated. If its error matches [runtime.ErrInFlight], it got
-// no answer and its handler may have run, or may still be running. A
+// no answer in time and its handler may have run, or may still be running. A
 // [*RemoteError] is what the handler returned. [ErrUnknownMethod] and
 // [ErrServerClosed] come from the server itself.
 //

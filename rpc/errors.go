@@ -39,7 +39,8 @@ func (e *RemoteError) Error() string {
 func replyError(f *rpcwire.Frame, method string) error {
 	switch f.Status {
 	case rpcwire.Expired:
-		return fmt.Errorf("rpc: the call of %q expired at the server: %w", method, context.DeadlineExceeded)
+		// The caller sees what it would have seen had its own timer been the first.
+		return inFlight(fmt.Errorf("rpc: the call of %q expired at the server: %w", method, context.DeadlineExceeded))
 	case rpcwire.Cancelled:
 		return fmt.Errorf("rpc: the call of %q was cancelled at the server: %w", method, context.Canceled)
 	case rpcwire.UnknownMethod:
