@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"sync/atomic"
 	"testing"
 
 	"github.com/verbena-rdma/verbena/internal/rpcwire"
@@ -108,5 +109,41 @@ func TestLateHandlerCannotTouchAnAbandonedLoan(t *testing.T) {
 		close(proceed)
 		wantError(t, <-wrote, mr.ErrRevoked)
 		wantEcho(t, f.client, nil)
+	})
+}
+
+// fuse is cancelled by the use that brings left to 0.
+type fuse struct {
+	context.Context
+	cancel context.CancelFunc
+	left   atomic.Int32
+}
+
+func (f *fuse) burn() context.Context {
+	if f.left.Add(-1) == 0 {
+		f.cancel()
+	}
+	return f.Context
+}
+
+func (f *fuse) Err() error            { return f.burn().Err() }
+func (f *fuse) Done() <-chan struct{} { return f.burn().Done() }
+
+func TestCallLendCancelledAtAnyStepLeavesNoLeaseOrSaysSo(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f := start(t, cfg, 0)
+		wantEcho(t, f.client, nil)
+		for i := range int32(scaled(200)) {
+			buf := testenv.Region(t, f.clientRT, make([]byte, 8192))
+			ctx := new(fuse)
+			ctx.Context, ctx.cancel = context.WithCancel(testenv.Context(t))
+			ctx.left.Store(1 + i%10)
+			_, err := f.client.CallLend(ctx, "echo", nil, nil, buf, mr.Write)
+			if leases := f.clientRT.Stats().Leases; leases != 0 && !errors.Is(err, runtime.ErrInFlight) {
+				t.Fatalf("the call gave error %v and left %d leases", err, leases)
+			}
+			ctx.cancel()
+			testenv.Eventually(t, "the lease has ended", func() bool { return f.clientRT.Stats().Leases == 0 })
+		}
 	})
 }

@@ -130,7 +130,7 @@ func (e *Env) Stats() Stats {
 		if c.started && c.state < ended {
 			s.Conns++
 		}
-		s.Leases += len(c.holding)
+		s.Leases += c.published
 		s.InFlight += len(c.live)
 		s.add(&c.counters)
 		c.mu.Unlock()

@@ -19,6 +19,7 @@ import (
 type lender struct {
 	holding   map[*Lease]struct{} // every lease that holds memory
 	lent      map[uint64]*Lease   // those that the peer may use
+	published int                 // how many of holding were ever lent
 	nextLease uint64
 	revoking  fifo.Queue[*Lease] // oldest first
 
@@ -52,6 +53,7 @@ type Lease struct {
 	state     leaseState
 	ready     *engine.Future // resolved when it leaves binding
 	abandoned bool           // Lend did not wait for that
+	published bool           // it has been lent
 	freed     bool           // before it was lent
 	ttl       time.Duration
 	expiry    *time.Timer
@@ -143,6 +145,8 @@ func (c *Conn) publish(l *Lease) {
 	}
 	l.state, l.token.Lease = lent, c.nextLease
 	c.nextLease++
+	l.published = true
+	c.published++
 	c.lent[l.token.Lease] = l
 	l.ready.Resolve(0, nil)
 	if l.freed {
@@ -214,6 +218,10 @@ func (c *Conn) endLease(l *Lease) {
 		l.expiry.Stop()
 	}
 	delete(c.holding, l)
+	if l.published {
+		l.published = false
+		c.published--
+	}
 	l.hold.End()
 	if l.remote != nil {
 		c.remoteLeaseEnded(l)
