@@ -197,3 +197,13 @@ func TestNoDescriptorOutlivesClose(t *testing.T) {
 		t.Errorf("%d descriptors grew to %d", before, after)
 	}
 }
+
+func TestQueuesOutliveTheirDeviceAndPD(t *testing.T) {
+	r := start(t)
+	r.check(r.dev.Close())
+	a, b := r.pair(rdma.QPConfig{})
+	r.check(r.pd.Close())
+	r.exchange(a, b) // nothing was registered before
+	_, err := r.poller.NewQueue(r.pd, rdma.QPConfig{})
+	testenv.WantError(t, err, rdma.ErrClosed)
+}

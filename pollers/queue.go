@@ -19,7 +19,7 @@ const (
 // rules in the package's overview.
 type Queue struct{ core *core }
 
-// NewQueue makes a queue pair in pd, which must stay open while the queue is used.
+// NewQueue makes a queue pair in pd, and keeps working if pd or its device is closed.
 // The poller supplies the CQs, so cfg has none; for an SRQ, see [Poller.NewSRQ].
 //
 // SendDepth and RecvDepth are how many requests can be posted before a call

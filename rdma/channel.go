@@ -30,7 +30,7 @@ func (d *Device) NewChannel() (*Channel, error) {
 	}
 	ch := &Channel{dev: d}
 	ch.life.destroy = func() error { return d.fail("destroy channel", ch.drv.Close()) }
-	err := d.create(op, &ch.life, &d.life, func() (err error) {
+	err := d.supply(op, &ch.life, &d.life, func() (err error) {
 		ch.drv, err = d.drv.NewChannel()
 		return err
 	})

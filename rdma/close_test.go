@@ -102,6 +102,22 @@ func TestChildrenWorkAfterTheirParentsClose(t *testing.T) {
 	sameBytes(t, a.buf, b.buf)
 }
 
+func TestClosedParentsSupplyOnlyTheirOpenChildren(t *testing.T) {
+	e := openEnd(t, deviceName).withQP(rdma.QPConfig{})
+	ok(t, e.dev.Close())
+	ok(t, errorOf(e.dev.Port(1)))
+	own(e.dev.NewCQ(rdma.CQConfig{Channel: own(e.dev.NewChannel())(t)}))(t)
+	refused(t, errorOf(e.dev.NewPD()), rdma.ErrClosed)
+
+	ok(t, errors.Join(e.pd.Close(), e.pd.Close()))
+	refused(t, errorOf(e.dev.NewCQ(rdma.CQConfig{})), rdma.ErrClosed)
+	refused(t, errorOf(e.pd.NewQP(rdma.QPConfig{SendCQ: e.cq})), rdma.ErrClosed)
+	own(e.pd.Register(e.buf, 0))(t)
+
+	ok(t, e.qp.Close())
+	refused(t, errorOf(e.pd.Register(e.buf, 0)), rdma.ErrClosed)
+}
+
 func errorOf[T any](_ T, err error) error { return err }
 
 func TestClosedObjectsRefuseUse(t *testing.T) {

@@ -37,7 +37,7 @@ func (d *Device) NewCQ(cfg CQConfig) (*CQ, error) {
 		return nil, zeroError(op)
 	}
 	cq := &CQ{dev: d, armable: cfg.Channel != nil}
-	if err := d.create(op, &cq.life, &d.life, func() error { return cq.build(cfg) }); err != nil {
+	if err := d.supply(op, &cq.life, &d.life, func() error { return cq.build(cfg) }); err != nil {
 		return nil, err
 	}
 	return cq, nil

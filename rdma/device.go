@@ -79,9 +79,18 @@ func (d *Device) enter(op string) error {
 
 // create makes a child of parent by calling build, which sets child.destroy.
 func (d *Device) create(op string, child, parent *life, build func() error) error {
-	if !child.adopt(parent) {
+	if parent.closed() {
 		return d.fail(op, ErrClosed)
 	}
+	return d.supply(op, child, parent, build)
+}
+
+// supply is create for a child that parent's dependants may need after its Close.
+func (d *Device) supply(op string, child, parent *life, build func() error) error {
+	if !parent.holdToSupply() {
+		return d.fail(op, ErrClosed)
+	}
+	child.parents = append(child.parents, parent)
 	if err := build(); err != nil {
 		return d.fail(op, child.abandon(err))
 	}
@@ -105,7 +114,8 @@ func (d *Device) Attr() DeviceAttr {
 }
 
 // Close ends calls to NextEvent. Objects made from the device keep working, and
-// it is released with the last of them.
+// it is released with the last of them. Port, NewChannel and NewCQ work for as long
+// as one of its PDs is open, since a queue pair needs them.
 func (d *Device) Close() error {
 	if d.isZero() {
 		return nil
@@ -137,6 +147,7 @@ func (d *Device) NewPD() (*PD, error) {
 	if err != nil {
 		return nil, err
 	}
+	pd.life.dependOn(&d.life)
 	return pd, nil
 }
 
@@ -150,7 +161,8 @@ func (pd *PD) Device() *Device {
 	return pd.dev
 }
 
-// Close releases the domain once everything made in it is closed.
+// Close releases the domain once everything made in it is closed. Register works
+// for as long as one of its QPs or SRQs is open, since their requests need it.
 func (pd *PD) Close() error {
 	if pd.isZero() {
 		return nil

@@ -11,6 +11,11 @@ type life struct {
 	state   atomic.Int64 // holds<<1 | closed
 	destroy func() error
 	parents []*life
+
+	// An open child can keep its parent supplying what it needs in order to be of
+	// use: a PD its device's CQs, and a queue its PD's registrations.
+	supplier   *life
+	dependants atomic.Int32
 }
 
 const (
@@ -19,10 +24,15 @@ const (
 )
 
 // hold fails once the object is closed.
-func (l *life) hold() bool {
+func (l *life) hold() bool { return l.take(false) }
+
+// holdToSupply is hold, but works after Close while a dependant is open.
+func (l *life) holdToSupply() bool { return l.take(l.dependants.Load() > 0) }
+
+func (l *life) take(evenClosed bool) bool {
 	for {
 		s := l.state.Load()
-		if s&closedBit != 0 {
+		if s == closedBit || s&closedBit != 0 && !evenClosed {
 			return false
 		}
 		if l.state.CompareAndSwap(s, s+oneHold) {
@@ -45,10 +55,20 @@ func (l *life) done() { _ = l.release() }
 func (l *life) closed() bool { return l.state.Load()&closedBit != 0 }
 
 func (l *life) close() error {
-	if l.state.Or(closedBit) != 0 {
+	before := l.state.Or(closedBit)
+	if before&closedBit == 0 && l.supplier != nil {
+		l.supplier.dependants.Add(-1)
+	}
+	if before != 0 {
 		return nil
 	}
 	return l.end()
+}
+
+// dependOn keeps parent supplying until the object, which is new, is closed.
+func (l *life) dependOn(parent *life) {
+	l.supplier = parent
+	parent.dependants.Add(1)
 }
 
 // end keeps the parents if the device refuses, since the object still uses them.

@@ -60,7 +60,7 @@ func (pd *PD) Register(buf []byte, a Access) (*MR, error) {
 		registered.remove(m)
 		return nil
 	}
-	err := pd.dev.create(op, &m.life, &pd.life, func() error {
+	err := pd.dev.supply(op, &m.life, &pd.life, func() error {
 		if len(buf) == 0 {
 			return invalid("the buffer is empty")
 		}

@@ -39,8 +39,11 @@ type PortAttr struct {
 // Port reads the present attributes of port n. The first port is 1.
 func (d *Device) Port(n int) (PortAttr, error) {
 	const op = "query port"
-	if err := d.enter(op); err != nil {
-		return PortAttr{}, err
+	switch {
+	case d.isZero():
+		return PortAttr{}, zeroError(op)
+	case !d.life.holdToSupply():
+		return PortAttr{}, d.fail(op, ErrClosed)
 	}
 	defer d.life.done()
 	attr, err := d.port(n)

@@ -105,6 +105,7 @@ func (pd *PD) newQP(op string, cfg QPConfig, dcKey uint64) (*QP, error) {
 	if err := pd.dev.create(op, &qp.life, &pd.life, func() error { return qp.build(dcKey) }); err != nil {
 		return nil, err
 	}
+	qp.life.dependOn(&pd.life)
 	return qp, nil
 }
 

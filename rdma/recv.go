@@ -98,6 +98,7 @@ func (pd *PD) NewSRQ(cfg SRQConfig) (*SRQ, error) {
 	if err := pd.dev.create(op, &s.life, &pd.life, func() error { return s.build(cfg) }); err != nil {
 		return nil, err
 	}
+	s.life.dependOn(&pd.life)
 	return s, nil
 }
 
