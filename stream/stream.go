@@ -9,8 +9,9 @@
 // A small Write goes out at once, as one message. Large ones, and long runs of
 // small ones, are gathered into messages of up to 256 KiB, which take at most 1 MiB
 // of the runtime's MaxMemory; without that memory the stream is only slower. The
-// peer takes in 4 MiB or 1,024 messages before Write blocks. Bytes are copied on
-// each side: to avoid that, use the runtime's Read and Write.
+// peer takes in 4 MiB or 1,024 messages before Write blocks, outside its MaxMemory
+// if that is used up. Bytes are copied on each side: to avoid that, use the
+// runtime's Read and Write.
 package stream
 
 import (
@@ -46,6 +47,7 @@ func New(c *runtime.Conn) net.Conn {
 		s.end(errNilConn)
 	} else {
 		s.info = c.Info()
+		s.impl().TakeInDespiteFullHeap(maxPiece)
 		s.impl().BeforeClose(sync.OnceFunc(s.stop))
 	}
 	return s

@@ -96,8 +96,8 @@ func (s *stream) CloseWrite() error {
 	if !s.writeClosed.Swap(true) {
 		go func() {
 			s.writeMu.Lock()
-			defer s.writeMu.Unlock()
 			s.sendPiece()
+			s.writeMu.Unlock() // no Write sends from here on, and none may wait for this
 			// If it fails, the connection is ending, and the peer learns that instead.
 			if s.announce(s.life) == nil {
 				_, _ = s.sendNow(s.life, nil)

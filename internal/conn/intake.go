@@ -39,6 +39,7 @@ type inbound struct {
 	filling      fifo.Queue[filling]
 	partsPosted  int
 	keyHold      mem.Use
+	maxLoan      int // the largest message that the reserve takes in unasked
 	receivers    requestList
 	askedToLeave bool // by Close: what is unread is dropped
 }
@@ -165,14 +166,30 @@ func (c *Conn) receivable() bool {
 // that a later message never takes the memory that an earlier one needs.
 func (c *Conn) takeIn() {
 	for c.whole > 0 && c.state < ending && (c.asksHeld > 0 || c.backlog.Len() > slotsKept) {
-		if head := c.backlog.At(0); head.kind == wire.Ask && !c.canGrant(head) {
+		head := c.backlog.At(0)
+		if head.kind == wire.Ask && !c.canGrant(head) {
 			return
 		}
-		if c.takeOne(c.env.Heap) != nil {
+		err := c.takeOne(c.env.Heap)
+		if err != nil && head.size <= c.maxLoan {
+			err = c.takeOne(c.env.reserve)
+		}
+		if err != nil {
 			c.catchUpIn(memoryRetryDelay)
 			return
 		}
 	}
+}
+
+// TakeInDespiteFullHeap has the reserve hold messages of up to size bytes for
+// which the heap has no room, so that whatever the window admits is delivered
+// without the application's help. The window bounds what that takes.
+func (c *Conn) TakeInDespiteFullHeap(size int) {
+	c.mu.Lock()
+	defer c.unlock()
+	c.maxLoan = size
+	c.deliver()
+	c.pump()
 }
 
 // takeOne moves the backlog's first message to the inbox.
@@ -184,11 +201,11 @@ func (c *Conn) takeOne(from *mem.Allocator) error {
 	}
 	if head.kind == wire.Ask {
 		c.grant(region)
-		c.inbox.At(c.inbox.Len() - 1).onLoan = from != c.env.Heap
-		return nil
+	} else {
+		c.copyFromSlots(region.Bytes())
+		c.inbox.Push(message{region: region})
 	}
-	c.copyFromSlots(region.Bytes())
-	c.inbox.Push(message{region: region})
+	c.inbox.At(c.inbox.Len() - 1).onLoan = from != c.env.Heap
 	return nil
 }
 

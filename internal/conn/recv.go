@@ -39,7 +39,7 @@ func (c *Conn) Recv(ctx context.Context) (mem.Local, error) {
 	}
 }
 
-// moveToHeap takes over a message that a cancelled RecvInto had made room for.
+// moveToHeap takes over a message that the reserve had made room for.
 func (c *Conn) moveToHeap(m *message) error {
 	region, err := c.env.Heap.AllocInternal(m.region.Len())
 	if err != nil {
