@@ -8,16 +8,20 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
 const (
+	softDevice   = "soft0"
 	sysfsDevices = "/sys/class/infiniband"
 	// pinProbe is about what a few connections and their first buffers pin.
 	pinProbe = 4 << 20
 	// ethernetMTU is the path MTU that fits in ordinary 1,500-byte frames.
 	ethernetMTU = 1024
+
+	portCure = "name a port that 'verbena devices -v' lists"
 )
 
 // soundPort passed every check.
@@ -28,6 +32,9 @@ type soundPort struct {
 
 // examine checks the machine's devices, or the one that is named. Port 0 means all.
 func (d *doctor) examine(name string, port int) {
+	if name == softDevice && port != 0 {
+		d.examineSoftPort(port)
+	}
 	var findings []finding
 	for _, device := range d.findDevices(name) {
 		findings = append(findings, d.examineDevice(device, port)...)
@@ -40,11 +47,23 @@ func (d *doctor) examine(name string, port int) {
 	}
 }
 
+// examineSoftPort checks that the port exists, which is all that can be wrong with it.
+func (d *doctor) examineSoftPort(port int) {
+	dev, err := rdma.Open(softDevice)
+	if err == nil {
+		defer dev.Close()
+		_, err = dev.Port(port)
+	}
+	if err != nil {
+		d.record(finding{failed, fmt.Sprintf("%s port %d", softDevice, port), err.Error(), portCure})
+	}
+}
+
 // findDevices compares what the kernel has with what the library can see.
 func (d *doctor) findDevices(only string) (names []string) {
 	inKernel, _ := os.ReadDir(sysfsDevices) // absent until an RDMA module is loaded
 	lack := warned
-	if len(inKernel) > 0 || only != "" && only != "soft0" {
+	if len(inKernel) > 0 || only != "" && only != softDevice {
 		lack = failed
 	}
 	if err := rdma.KernelSupport(); err != nil {
@@ -52,9 +71,11 @@ func (d *doctor) findDevices(only string) (names []string) {
 		return nil
 	}
 	d.record(finding{passed, "library", "libibverbs is loaded", ""})
-	visible, err := rdma.Find(rdma.Filter{Name: only})
+	visible, _ := rdma.Devices() // its error has ended the command already
+	var known []string
 	for _, info := range visible {
-		if !info.Software {
+		known = append(known, info.Name)
+		if !info.Software && (only == "" || info.Name == only) {
 			names = append(names, info.Name)
 		}
 	}
@@ -70,8 +91,9 @@ func (d *doctor) findDevices(only string) (names []string) {
 	}
 	switch {
 	case len(names)+len(hidden) > 0:
-	case err != nil:
-		d.record(finding{failed, "devices", err.Error(), "name one that 'verbena devices' lists"})
+	case only != "" && !slices.Contains(known, only):
+		text := fmt.Sprintf("none is named %q; the known devices are %s", only, strings.Join(known, ", "))
+		d.record(finding{failed, "devices", text, "name one that 'verbena devices' lists"})
 	case only == "":
 		d.record(finding{warned, "devices", "this machine has no RDMA device, only soft0",
 			"load the card's driver, or emulate one with 'rdma link add rxe0 type rxe netdev eth0'"})
@@ -96,7 +118,7 @@ func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 		subject := fmt.Sprintf("%s port %d", name, n)
 		attr, err := dev.Port(n)
 		if err != nil {
-			findings = append(findings, finding{failed, subject, err.Error(), "name a port that 'verbena devices -v' lists"})
+			findings = append(findings, finding{failed, subject, err.Error(), portCure})
 			continue
 		}
 		checks := []finding{checkState(subject, attr)}

@@ -19,7 +19,7 @@ func usagef(format string, args ...any) error { return usageError(fmt.Sprintf(fo
 // and returns those. For -h it prints help and returns flag.ErrHelp.
 func parseFlags(fs *flag.FlagSet, args []string, maxOperands int, help string, out io.Writer) (operands []string, err error) {
 	fs.SetOutput(io.Discard)
-	for args = splitShortFlags(fs, args); ; args = fs.Args()[1:] {
+	for ; ; args = fs.Args()[1:] {
 		switch err := fs.Parse(args); {
 		case errors.Is(err, flag.ErrHelp):
 			fmt.Fprint(out, help)

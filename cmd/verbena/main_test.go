@@ -37,6 +37,7 @@ func TestUsageErrors(t *testing.T) {
 		"doctor -listen :1 -dial a:1": "not both",
 		"doctor -dial nowhere":        "missing port",
 		"doctor -d soft0:x":           "a name and a port",
+		"doctor -debug":               "not defined: -debug",
 		"pingpong":                    "rc, uc, ud or dc",
 		"pingpong xrc":                "rc, uc, ud or dc",
 		"pingpong rc a b":             `unexpected argument "b"`,
@@ -81,7 +82,9 @@ func TestDevices(t *testing.T) {
 func TestDoctorWithoutRDMA(t *testing.T) {
 	progtest.Start(t, "env VERBENA_LIBIBVERBS=/nonexistent "+progtest.Self(t)+"doctor").Await(
 		`(?s)library: .*cure: install.*ok +transfer over shm.*ok +transfer over tcp.*works here over shm, tcp`)
-	verbena(t, "doctor -d nosuch0").Want(exitFailure, "FAIL ", "cure: ")
+	verbena(t, "doctor -d nosuch0").Want(exitFailure, `FAIL +(library|devices: none is named "nosuch0"; the known devices are .*soft0)`, "cure: ")
+	verbena(t, "doctor -d soft0:9").Want(exitFailure, "FAIL +soft0 port 9: .*no port 9", "cure: name a port")
+	verbena(t, "doctor -d soft0:1").Want(0)
 
 	server := progtest.Start(t, progtest.Self(t)+"doctor -d soft0 -listen 127.0.0.1:0")
 	verbena(t, "doctor -d soft0 -dial 127.0.0.1:"+server.Port()).Want(0, "ok +transfer over shm")

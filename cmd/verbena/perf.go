@@ -15,7 +15,11 @@ import (
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
-const perfDialTimeout = 30 * time.Second
+const (
+	perfDialTimeout = 30 * time.Second
+	// perfMessageLimit leaves room for a call's header beside the largest size.
+	perfMessageLimit = perf.MaxSize + 4<<10
+)
 
 func runPerf(ctx context.Context, args []string, out io.Writer) error {
 	o, err := parsePerf(args, out)
@@ -29,6 +33,7 @@ func runPerf(ctx context.Context, args []string, out io.Writer) error {
 }
 
 func (o perfOptions) run(ctx context.Context, out io.Writer) error {
+	o.config.MaxMessageSize = perfMessageLimit
 	if o.dial != "" {
 		return o.client(ctx, o.dial, out)
 	}

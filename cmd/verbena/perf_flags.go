@@ -113,7 +113,7 @@ func (o *perfOptions) complete() error {
 		}
 	}
 	// A fallback would measure something other than the device that was named.
-	if o.config.Transports == nil && o.config.Device != "" && o.config.Device != "soft0" {
+	if o.config.Transports == nil && o.config.Device != "" && o.config.Device != softDevice {
 		o.config.Transports = []runtime.Transport{runtime.Verbs}
 	}
 	for _, size := range o.sizes {

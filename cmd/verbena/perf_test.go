@@ -9,7 +9,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/perf"
 	"github.com/verbena-rdma/verbena/internal/progtest"
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/runtime"
 )
@@ -25,6 +27,7 @@ func TestPerfUsageErrors(t *testing.T) {
 		"send -sizes -4":            "not a size",
 		"send -sizes 64,":           "not a size",
 		"send -sizes 65m":           "from 1 to 64m",
+		"send -device x":            "not defined: -device",
 		"send -depth 0":             "-depth is 0",
 		"send -depth 100000":        "use 1 to 16384",
 		"rpc -sizes 4m -depth 1000": "use at most 256",
@@ -72,6 +75,21 @@ func TestPerfMeasuresEachOperation(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestPerfHasRoomForACallOfTheLargestSize(t *testing.T) {
+	server := verbena(t, "perf -transport tcp -listen 127.0.0.1:0")
+	rt, err := runtime.New(runtime.Config{MaxMessageSize: 2 * perf.MaxSize})
+	testenv.Check(t, err)
+	defer rt.Close()
+	c, err := rt.Dial(testenv.Context(t), "127.0.0.1:"+server.Port())
+	testenv.Check(t, err)
+	call := rpcwire.Frame{Kind: rpcwire.Call, Method: make([]byte, rpcwire.MaxMethod)}
+	if got, want := c.Info().MaxMessageSize, perf.MaxSize+call.Size(); got < want {
+		t.Errorf("a message may have %d bytes, and a call needs %d", got, want)
+	}
+	testenv.Check(t, c.Close())
+	server.Want(0)
 }
 
 func TestPerfBetweenProcesses(t *testing.T) {

@@ -77,7 +77,7 @@ func parsePingpong(args []string, out io.Writer) (o pingpongOptions, err error) 
 		fs.Var(fs.Lookup(short).Value, long, "")
 	}
 	fs.DurationVar(&o.timeout, "timeout", 5*time.Second, "")
-	operands, err := parseFlags(&fs, args, 2, pingpongHelp, out)
+	operands, err := parseFlags(&fs, splitShortFlags(&fs, args), 2, pingpongHelp, out)
 	if err != nil {
 		return o, err
 	}
