@@ -48,7 +48,7 @@ func Example() {
 	defer counter.Free()
 	e := must(b.Expose(counter, mr.Atomic))
 	defer e.Close()
-	add := pollers.Request{Op: rdma.OpFetchAdd, Remote: mr.NewRemote(e.Addr, e.Len, e.Key, mr.Atomic), CompareAdd: 5}
+	add := pollers.Request{Op: rdma.OpFetchAdd, Remote: mr.NewRemote(e.Addr, e.Len, e.RemoteKey, mr.Atomic), CompareAdd: 5}
 	fmt.Println(must(a.Post(ctx, add).Wait(ctx)).Prev, must(a.Post(ctx, add).Wait(ctx)).Prev)
 	// Output:
 	// hello

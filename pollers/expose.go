@@ -10,14 +10,14 @@ import (
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
-// Exposure is a region that is open to foreign peers. Give them Addr, Len and Key
-// by any means. The device enforces its bytes and rights, but accepts the key
-// through every queue pair of the PD. The memory is not recycled before Close,
+// Exposure is a region that is open to foreign peers. Give them Addr, Len and
+// RemoteKey by any means. The device enforces its bytes and rights, but accepts the
+// key through every queue pair of the PD. The memory is not recycled before Close,
 // even if it is freed.
 type Exposure struct {
-	Addr uint64
-	Len  int
-	Key  uint32 // the rkey
+	Addr      uint64
+	Len       int
+	RemoteKey uint32
 
 	core *core
 	mu   sync.Mutex
@@ -38,7 +38,7 @@ func (c *core) expose(r mr.LocalMemoryRegion, a mr.Access) (*Exposure, error) {
 	err := e.hold.BeginLease(mem.Local(r), a != mr.Read, nil)
 	if err == nil && e.Len > 0 {
 		e.mr, err = c.domain.Register(e.hold.Bytes(), deviceAccess(a))
-		e.Key = e.mr.RemoteKey()
+		e.RemoteKey = e.mr.RemoteKey()
 	}
 	if err == nil {
 		err = c.adopt(e)

@@ -68,7 +68,7 @@ func TestFreedMemoryIsHeld(t *testing.T) {
 		r.check(region.Free())
 		testenv.WantError(t, region.Settle(r.briefly()), context.DeadlineExceeded)
 	}
-	remote := mr.NewRemote(e.Addr, e.Len, e.Key, mr.Read)
+	remote := mr.NewRemote(e.Addr, e.Len, e.RemoteKey, mr.Read)
 	r.wantBytes(a.Send(r.ctx), 0)
 	r.check(posted.Settle(r.ctx))
 	r.wantBytes(a.Read(r.ctx, remote, r.alloc(8)), 8)
@@ -85,7 +85,7 @@ func TestAFailureEndsEveryRequest(t *testing.T) {
 	r.check(err)
 	waiting := a.Recv(r.ctx, r.alloc(8))
 	beyond, _ := r.filled(8, 8, 8, 8, 8, 8)
-	r.wantFailure(a.Read(r.ctx, mr.NewRemote(e.Addr, 48, e.Key, mr.Read), beyond...))
+	r.wantFailure(a.Read(r.ctx, mr.NewRemote(e.Addr, 48, e.RemoteKey, mr.Read), beyond...))
 	r.wantFailure(waiting)
 	r.wantFailure(a.Send(r.ctx))
 	r.wantFailure(a.Recv(r.ctx))

@@ -3,7 +3,6 @@ package pollers
 import (
 	"errors"
 	"fmt"
-	"net"
 	"sync"
 
 	"go.uber.org/zap"
@@ -42,7 +41,7 @@ type domain struct {
 type closedError string
 
 func (e closedError) Error() string { return "pollers: the " + string(e) + " is closed" }
-func (closedError) Unwrap() []error { return []error{net.ErrClosed, rdma.ErrClosed} }
+func (closedError) Unwrap() error   { return rdma.ErrClosed }
 
 var errZero = errors.New("pollers: the object is nil or a zero value; get one from its constructor")
 

@@ -149,7 +149,7 @@ func (r *rig) expose(q exposer, region mr.LocalMemoryRegion, a mr.Access) mr.Rem
 	r.Helper()
 	e, err := q.Expose(region, a)
 	r.check(err)
-	return mr.NewRemote(e.Addr, e.Len, e.Key, a)
+	return mr.NewRemote(e.Addr, e.Len, e.RemoteKey, a)
 }
 
 func (r *rig) want(f *pollers.Future, want pollers.Result) {

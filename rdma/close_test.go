@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
 	"os"
 	"reflect"
 	"runtime"
@@ -137,6 +138,7 @@ func TestClosedObjectsRefuseUse(t *testing.T) {
 	)
 	for _, err := range uses {
 		refused(t, err, rdma.ErrClosed)
+		refused(t, err, net.ErrClosed)
 	}
 	equal(t, "a closed channel's descriptor", e.ch.FD(), -1)
 }

@@ -6,12 +6,13 @@ import "github.com/verbena-rdma/verbena/internal/driver"
 type Status uint8
 
 // The values of ibv_wc_status. Any but Success puts a reliable queue pair in
-// the error state, where all its other requests end as Flushed.
+// the error state, where all its other requests end as Flushed. The gaps are the
+// statuses of reliable datagrams, a service that this package does not offer.
 const (
 	Success Status = iota
 	LocalLengthError
 	LocalQPError
-	LocalEECError
+	_
 	LocalProtectionError
 	Flushed
 	BindError
@@ -22,11 +23,11 @@ const (
 	RemoteOperationError
 	RetriesExceeded
 	RNRRetriesExceeded
-	LocalRDDViolation
-	RemoteInvalidRDRequest
+	_
+	_
 	RemoteAborted
-	InvalidEECNumber
-	InvalidEECState
+	_
+	_
 	FatalError
 	ResponseTimeout
 	GeneralError

@@ -3,11 +3,18 @@ package rdma
 import (
 	"errors"
 	"fmt"
+	"net"
 	"syscall"
 )
 
 // ErrClosed is matched by the error of any call on an object that has been closed.
-var ErrClosed = errors.New("already closed")
+// It matches [net.ErrClosed].
+var ErrClosed error = closedError{}
+
+type closedError struct{}
+
+func (closedError) Error() string { return "already closed" }
+func (closedError) Unwrap() error { return net.ErrClosed }
 
 // OpError is a failed verb.
 type OpError struct {

@@ -70,14 +70,14 @@ func TestConstantsAreTheDriversAndHaveNames(t *testing.T) {
 	})
 	matches(t, map[Status]driver.Status{
 		Success: driver.Success, LocalLengthError: driver.LocalLengthError, LocalQPError: driver.LocalQPError,
-		LocalEECError: driver.LocalEECError, LocalProtectionError: driver.LocalProtectionError, Flushed: driver.Flushed,
+		LocalProtectionError: driver.LocalProtectionError, Flushed: driver.Flushed,
 		BindError: driver.BindError, BadResponse: driver.BadResponse, LocalAccessError: driver.LocalAccessError,
 		RemoteInvalidRequest: driver.RemoteInvalidRequest, RemoteAccessError: driver.RemoteAccessError,
 		RemoteOperationError: driver.RemoteOperationError, RetriesExceeded: driver.RetriesExceeded,
-		RNRRetriesExceeded: driver.RNRRetriesExceeded, LocalRDDViolation: driver.LocalRDDViolation,
-		RemoteInvalidRDRequest: driver.RemoteInvalidRDRequest, RemoteAborted: driver.RemoteAborted,
-		InvalidEECNumber: driver.InvalidEECNumber, InvalidEECState: driver.InvalidEECState, FatalError: driver.FatalError,
-		ResponseTimeout: driver.ResponseTimeout, GeneralError: driver.GeneralError,
+		RNRRetriesExceeded: driver.RNRRetriesExceeded,
+		RemoteAborted:      driver.RemoteAborted,
+		FatalError:         driver.FatalError,
+		ResponseTimeout:    driver.ResponseTimeout, GeneralError: driver.GeneralError,
 	})
 	matches(t, map[CompletionOp]driver.CompletionOp{
 		DidSend: driver.DidSend, DidWrite: driver.DidWrite, DidRead: driver.DidRead,
@@ -94,6 +94,7 @@ func TestText(t *testing.T) {
 		"none": Access(0).String(), "LocalWrite|RemoteRead|0x100": (LocalWrite | RemoteRead | 0x100).String(),
 		"WithImm|WithInvalidate": (WithImm | WithInvalidate).String(),
 		"Status(200)":            Status(200).String(), "PortState(0)": PortState(0).String(), "RTS": StateRTS.String(),
+		"invalid EE context state":            Status(driver.InvalidEECState).String(),
 		"port error: port 2":                  Event{Type: EventPortError, Port: 2}.String(),
 		"request 1 on QP 2: receive, 3 bytes": Completion{ID: 1, QPN: 2, Op: DidRecv, Bytes: 3}.String(),
 		"request 1 on QP 2: flushed":          Completion{ID: 1, QPN: 2, Status: Flushed}.String(),

@@ -79,7 +79,7 @@ func (s *session) expose(off, n int, rights mr.Access) ([]byte, advert, error) {
 	if err != nil {
 		return nil, advert{}, err
 	}
-	return part.Bytes(), advert{Addr: e.Addr, Key: e.Key, Len: uint32(e.Len)}, nil
+	return part.Bytes(), advert{Addr: e.Addr, Key: e.RemoteKey, Len: uint32(e.Len)}, nil
 }
 
 func (s *session) receive(ctx context.Context) (ad advert, err error) {
