@@ -20,11 +20,11 @@ lint:
 
 cross: export CGO_ENABLED := 0
 cross:
-	$(call each,go build -o /dev/null ./...)
-	$(call each,go build -tags noverbs -o /dev/null ./...)
-	$(call each,GOARCH=arm64 go build -o /dev/null ./...)
-	$(call each,GOOS=darwin GOARCH=arm64 go build -o /dev/null ./...)
-	$(call each,GOOS=windows go build -o /dev/null ./...)
+	go build -o /dev/null ./...
+	go build -tags noverbs -o /dev/null ./...
+	GOARCH=arm64 go build -o /dev/null ./...
+	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./...
+	GOOS=windows go build -o /dev/null ./...
 	scripts/check-static
 
 release-check:
