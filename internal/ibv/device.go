@@ -76,6 +76,7 @@ type device struct {
 	addr    uintptr
 	limits  *cDeviceAttr
 	vectors atomic.Uint32
+	spacer  uintptr // a CQ that is never used; see coverBadOffset
 
 	mu       sync.Mutex
 	subjects map[uintptr]driver.Event // by address: an event with just its subject set
@@ -103,10 +104,21 @@ func Open(name string) (driver.Device, error) {
 	}
 	d.c, d.limits = at[cContext](d.addr), new(cDeviceAttr)
 	err = do(verbs.queryDevice, d.addr, uintptr(unsafe.Pointer(d.limits)))
-	if err := errors.Join(err, unix.SetNonblock(d.EventFD(), true), d.event.reserve(1)); err != nil {
+	if err := errors.Join(err, unix.SetNonblock(d.EventFD(), true), d.event.reserve(1), d.coverBadOffset()); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
 	return d, nil
+}
+
+// coverBadOffset works around siw's library, which takes the mapping offset
+// 0x90000 for an error and refuses any queue that the kernel puts there. Offsets
+// are handed out from 0, so a first queue that reaches past it keeps it taken.
+func (d *device) coverBadOffset() (err error) {
+	const entries = 1 << 15 // of 32 bytes each
+	if d.limits.vendorID == driver.VendorSoftIWARP {
+		d.spacer, err = create(verbs.createCQ, d.addr, entries, 0, 0, 0)
+	}
+	return err
 }
 
 func (d *device) iWARP() bool { return d.c.device.transportType == transportIWARP }
@@ -253,5 +265,9 @@ func (d *device) destroy(fn, addr uintptr) error {
 
 func (d *device) Close() error {
 	d.event.free()
-	return do(verbs.closeDevice, d.addr)
+	var err error
+	if d.spacer != 0 {
+		err = do(verbs.destroyCQ, d.spacer)
+	}
+	return errors.Join(err, do(verbs.closeDevice, d.addr))
 }
