@@ -6,9 +6,9 @@ import (
 )
 
 const (
-	// A lazy group's tick starts at this many spins, 1 ms, and grows to maxTicks times that.
-	spinsPerTick = 5
-	maxTicks     = 4
+	// A lazy group's tick starts at this, and grows to maxTicks times as much.
+	usualTick = time.Millisecond
+	maxTicks  = 4
 
 	// How many quick returns in a row make the group lazy. The number doubles
 	// each time that laziness turns out to have kept work waiting.
@@ -120,7 +120,7 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		ticked          bool
 		watched         <-chan struct{} // a context whose end was passed on already
 	)
-	minTick := spinsPerTick * g.briefly
+	minTick := max(usualTick, g.briefly)
 	for period := minTick; ; {
 		visits := g.visits.Load() - seen
 		seen += visits

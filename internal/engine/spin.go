@@ -10,24 +10,26 @@ import (
 )
 
 const (
-	usualSpin = 200 * time.Microsecond
+	usualSpin   = 200 * time.Microsecond
+	longestSpin = 5 * time.Millisecond
 	// A look at the clock and the scheduler costs several polls. A slow machine
 	// makes fewer between looks, so that it yields its core as promptly.
 	usualPollsPerLook = 32
 )
 
-// briefly is how long a waiter polls without result before it sleeps. That is
-// 200 µs, and more where system calls, and so sleeping, cost far more than
-// usual: under an emulator or in a sandbox.
+// briefly is how long a waiter polls without result before it sleeps. It must
+// outlast a sleeping peer's wake-up, or two ends that once fall asleep stay so.
+// That takes far longer than usual under an emulator or in a sandbox, which show
+// in the cost of a system call.
 var briefly = sync.OnceValue(func() time.Duration {
-	const samples, callsPerSpin = 16, 1024
+	const samples, usualCall, callsPerSpin = 16, 400 * time.Nanosecond, 8192
 	quickest := time.Hour
 	for range samples {
 		start := now()
 		os.Getppid()
 		quickest = min(quickest, now()-start)
 	}
-	return min(max(callsPerSpin*quickest, usualSpin), 2*time.Millisecond)
+	return min(max(callsPerSpin*(quickest-usualCall), usualSpin), longestSpin)
 })
 
 // spinner is the record of how well spinning has paid.
