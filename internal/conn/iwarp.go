@@ -88,13 +88,14 @@ func (w *iwarpState) proofSGE() rdma.SGE {
 	return rdma.SGE{Addr: w.proof.Addr(), Len: proofSize, Key: w.proof.LocalKey()}
 }
 
-// connectIWARP joins the main queue pair and then the bulk one.
+// connectIWARP joins the bulk queue pair first, so that only the main one, which
+// awaitProbe can prod, may be sent to while the listener is still accepting it.
 func (c *Conn) connectIWARP(ctx context.Context, peer wire.Offer) error {
 	w := c.iwarp
 	c.mu.Lock()
 	w.peerAddr, w.peerKey = peer.ProofAddr, peer.ProofKey
 	c.mu.Unlock()
-	for _, qp := range [...]*rdma.QP{c.main, c.bulk} {
+	for _, qp := range [...]*rdma.QP{c.bulk, c.main} {
 		var err error
 		if c.dialer {
 			err = w.dial(ctx, qp, c.device.info.Name, peer)

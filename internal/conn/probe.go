@@ -2,6 +2,7 @@ package conn
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -58,7 +59,7 @@ func (c *Conn) probe(ctx context.Context, peer wire.Offer) (err error) {
 		c.sendProbe()
 	}
 	if err == nil {
-		_, err = c.probed.Wait(limited)
+		err = c.awaitProbe(limited)
 	}
 	if err != nil {
 		if limited.Err() != nil {
@@ -72,6 +73,26 @@ func (c *Conn) probe(ctx context.Context, peer wire.Offer) (err error) {
 		c.sendProbe()
 	}
 	return nil
+}
+
+// awaitProbe prods an iWARP listener that is slow to answer, in case its kernel
+// overlooked bytes that came while it was still accepting the connection.
+func (c *Conn) awaitProbe(ctx context.Context) error {
+	const patience = 250 * time.Millisecond
+	for {
+		round, cancel := context.WithTimeout(ctx, patience)
+		_, err := c.probed.Wait(round)
+		cancel()
+		if !errors.Is(err, engine.ErrInFlight) || ctx.Err() != nil {
+			return err
+		}
+		if c.iwarp != nil && c.dialer {
+			c.mu.Lock()
+			c.pingDue = true
+			c.pump()
+			c.unlock()
+		}
+	}
 }
 
 func (c *Conn) sendProbe() {
