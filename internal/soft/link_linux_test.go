@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"golang.org/x/sys/unix"
 )
 
 var emptySend = driver.SendRequest{Op: driver.OpSend, Flags: driver.Signaled}
@@ -323,4 +324,26 @@ func TestConnectNeedsAnOpenLinkAndOneChannel(t *testing.T) {
 	wantErr(t, bringUp(a.another().newQP().qp, driver.RC, attr), syscall.ENETUNREACH)
 	_, err := Attach(nil, true)
 	wantErr(t, err, syscall.EINVAL)
+}
+
+func TestLateWriterLeavesAReusedDescriptorAlone(t *testing.T) {
+	a, _ := overSocket.pair(t)
+	s, _ := a.link.carrier.(*socket)
+	other := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))
+	defer unix.Close(other[0])
+	defer unix.Close(other[1])
+	check(t, unix.Shutdown(s.fd, unix.SHUT_WR)) // the next write fails
+	reused := -1
+	s.afterWrite = func() {
+		check(t, a.link.Close())
+		reused = must(unix.FcntlInt(uintptr(other[0]), unix.F_DUPFD_CLOEXEC, s.fd))
+	}
+	a.post(emptySend)
+	defer unix.Close(reused)
+	if reused != s.fd {
+		t.Fatalf("got descriptor %d, want %d again", reused, s.fd)
+	}
+	if readable(other[1]) {
+		t.Fatal("another socket was shut down")
+	}
 }

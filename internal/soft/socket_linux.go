@@ -52,6 +52,8 @@ type socket struct {
 	rest    []byte // taken but not yet written, in one of:
 	buffer  *buffer
 	spill   *spill
+
+	afterWrite func() // lets a test close the link while a writer is without the lock
 }
 
 // lentSpan goes after that many bytes of the batch.
@@ -111,11 +113,14 @@ func (s *socket) flush() (total int) {
 		s.sending.Store(true)
 		l.mu.Unlock()
 		n, errno := s.write()
-		s.sending.Store(false)
+		if s.sending.Store(false); s.afterWrite != nil {
+			s.afterWrite()
+		}
 		l.mu.Lock()
 		l.gathered()
 		total += n
-		if errno != 0 && !wouldBlock(errno) {
+		// A link that broke meanwhile may be closed, and its descriptor someone else's.
+		if errno != 0 && !wouldBlock(errno) && l.err == nil {
 			// The reader breaks the link, once it has delivered what arrived.
 			s.writeErr = errno
 			_ = unix.Shutdown(s.fd, unix.SHUT_RDWR) // fails if it is down already
