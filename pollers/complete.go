@@ -6,12 +6,13 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // Complete implements engine.Handler.
-func (c *core) Complete(cs []rdma.Completion) {
+func (c *core) Complete(cs []driver.Completion) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for i := range cs {
@@ -20,7 +21,7 @@ func (c *core) Complete(cs []rdma.Completion) {
 	c.advance()
 }
 
-func (c *core) complete(wc *rdma.Completion) {
+func (c *core) complete(wc *driver.Completion) {
 	l, slot := &c.sends, uint32(wc.ID)&^receiveBit
 	if wc.ID&receiveBit != 0 {
 		l = &c.receives
@@ -29,7 +30,7 @@ func (c *core) complete(wc *rdma.Completion) {
 	switch {
 	case r == nil:
 		return
-	case wc.Status != rdma.Success:
+	case wc.Status != driver.Success:
 		r.err = cmp.Or(r.err, c.noteFailure(wc))
 	case l == &c.receives:
 		c.received(r, wc, slot)
@@ -42,26 +43,26 @@ func (c *core) complete(wc *rdma.Completion) {
 }
 
 // noteFailure returns a failed request's error, and stops a queue whose pair is dead.
-func (c *core) noteFailure(wc *rdma.Completion) error {
-	err := wc.Err()
+func (c *core) noteFailure(wc *driver.Completion) error {
+	err := engine.Failure(wc)
 	if c.closed {
 		return fmt.Errorf("%w: %w", c.refusal, err)
 	}
 	if c.qp != nil {
 		c.watch()
-		if wc.Status == rdma.Flushed {
+		if wc.Status == driver.Flushed {
 			c.fail(err)
 		} else if c.service == rdma.RC || c.service == rdma.DC {
-			c.fail(fmt.Errorf("%w, since an earlier request ended in %v", c.flushed(), wc.Status))
+			c.fail(fmt.Errorf("%w, since an earlier request ended in %v", c.flushed(), rdma.Status(wc.Status)))
 		}
 	}
 	return err
 }
 
-func (c *core) received(r *request, wc *rdma.Completion, slot uint32) {
+func (c *core) received(r *request, wc *driver.Completion, slot uint32) {
 	result := &r.result
-	result.Bytes, result.Written = int(wc.Bytes), wc.Op == rdma.DidRecvWriteImm
-	if wc.Flags&rdma.WithImm != 0 {
+	result.Bytes, result.Written = int(wc.Bytes), wc.Op == driver.DidRecvWriteImm
+	if wc.Flags&driver.WithImm != 0 {
 		result.Imm, result.HasImm = wc.Imm, true
 	}
 	if c.qp == nil && c.service != rdma.DC {
@@ -70,7 +71,7 @@ func (c *core) received(r *request, wc *rdma.Completion, slot uint32) {
 	if c.service == rdma.UD {
 		result.Bytes -= rdma.GRHSize
 		result.From = rdma.Endpoint{QPN: wc.SourceQPN, LID: wc.SourceLID}
-		if wc.Flags&rdma.WithGRH != 0 {
+		if wc.Flags&driver.WithGRH != 0 {
 			result.From.GID = sourceGID(c.receives.cell(slot, rdma.GRHSize))
 		}
 	}

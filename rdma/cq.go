@@ -19,6 +19,7 @@ const defaultCQDepth = 256
 
 // CQ is a completion queue.
 type CQ struct {
+	cqHandle
 	life    life
 	dev     *Device
 	drv     driver.CQ
@@ -29,6 +30,8 @@ type CQ struct {
 	closed  bool
 	scratch []driver.Completion
 }
+
+type cqHandle = driver.Handle[driver.CQ]
 
 // NewCQ makes a completion queue.
 func (d *Device) NewCQ(cfg CQConfig) (*CQ, error) {
@@ -61,7 +64,7 @@ func (cq *CQ) build(cfg CQConfig) (err error) {
 	if cq.drv, err = d.drv.NewCQ(cmp.Or(cfg.Depth, min(defaultCQDepth, d.attr.MaxCQDepth)), channel); err != nil {
 		return explainNoMemory(err)
 	}
-	cq.depth = cq.drv.Depth()
+	cq.cqHandle, cq.depth = driver.NewHandle(cq.drv), cq.drv.Depth()
 	d.subjects.cqs.put(cq.drv, cq)
 	cq.life.destroy = func() error {
 		d.subjects.cqs.remove(cq.drv)

@@ -56,6 +56,7 @@ const (
 
 // QP is a queue pair.
 type QP struct {
+	qpHandle
 	life     life
 	pd       *PD
 	drv      driver.QP
@@ -74,6 +75,8 @@ type QP struct {
 	send sendQueue
 	recv recvQueue
 }
+
+type qpHandle = driver.Handle[driver.QP]
 
 // localPort is where a queue pair is reached.
 type localPort struct {
@@ -127,7 +130,7 @@ func (qp *QP) build(dcKey uint64) (err error) {
 	if qp.drv, err = qp.pd.drv.NewQP(want); err != nil {
 		return explain(explainNoMemory(err), "%v with %+v", cfg.Type, want.Capacity)
 	}
-	qp.capacity = Capacity(qp.drv.Capacity())
+	qp.qpHandle, qp.capacity = driver.NewHandle(qp.drv), Capacity(qp.drv.Capacity())
 	qp.number.Store(qp.drv.Number())
 	qp.send.ops = d.opsOf(cfg.Type)
 	qp.recv.post, qp.recv.maxSGE = qp.drv.PostRecv, qp.capacity.RecvSGE

@@ -125,9 +125,8 @@ func (c *Conn) use(leases []*borrowed) error {
 	return nil
 }
 
-func (c *Conn) unuse(b *borrowed) {
-	if b.users--; b.users == 0 && b.ended {
-		c.draining--
-		c.tell(wire.Frame{Kind: wire.Released, ID: b.number})
-	}
+// drained confirms the end of a lease, whose last request has finished.
+func (c *Conn) drained(b *borrowed) {
+	c.draining--
+	c.tell(wire.Frame{Kind: wire.Released, ID: b.number})
 }

@@ -261,7 +261,7 @@ func (c *Conn) logEnd(inOrder bool) {
 // releaseIfDrained frees the slots of a connection that has ended, once no
 // message is left to be received.
 func (c *Conn) releaseIfDrained() {
-	if c.state == ended && !c.released && c.inbox.Len() == 0 && c.whole == 0 {
+	if c.state == ended && !c.released && !c.holdsMessages() {
 		c.released = true
 		c.ring.close()
 		c.env.forget(c)

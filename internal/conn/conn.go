@@ -21,6 +21,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/soft"
 	"github.com/verbena-rdma/verbena/internal/wire"
@@ -62,13 +63,20 @@ type terms struct {
 	pace           time.Duration // the smaller PeerTimeout
 }
 
+// queuePair is posted to directly, under the connection's lock and only until the
+// state is ending; the teardown, which closes it, begins after that.
+type queuePair struct {
+	*rdma.QP
+	direct driver.QP
+}
+
 // Conn is one end of a connection.
 type Conn struct {
 	terms
 	env        *Env
 	device     *Device
 	member     *engine.Member
-	main, bulk *rdma.QP
+	main, bulk queuePair
 	ring       ring
 	requests   requestCache
 	stopped    chan struct{} // closed when the state leaves open
@@ -146,14 +154,14 @@ const (
 )
 
 // Complete implements engine.Handler.
-func (c *Conn) Complete(cs []rdma.Completion) {
+func (c *Conn) Complete(cs []driver.Completion) {
 	c.mu.Lock()
 	for i := range cs {
 		if c.deaf {
 			break
 		}
 		w := &cs[i]
-		if w.Status != rdma.Success {
+		if w.Status != driver.Success {
 			c.requestFailed(w)
 			continue
 		}
@@ -161,7 +169,9 @@ func (c *Conn) Complete(cs []rdma.Completion) {
 		case idMainSend:
 			c.retire(index)
 		case idMainRecv:
-			c.frameArrived(uint8(index), int(w.Bytes))
+			if err := c.frameArrived(uint8(index), int(w.Bytes)); err != nil {
+				c.breach(err)
+			}
 		case idBulkSend:
 			c.partSent()
 		case idBulkRecv:
@@ -170,7 +180,9 @@ func (c *Conn) Complete(cs []rdma.Completion) {
 			c.probeArrived()
 		}
 	}
-	c.deliver()
+	if c.holdsMessages() {
+		c.deliver()
+	}
 	c.pump()
 	c.unlock()
 }
@@ -182,7 +194,7 @@ func (c *Conn) Broken(err error) {
 	}
 }
 
-func (c *Conn) requestFailed(w *rdma.Completion) {
+func (c *Conn) requestFailed(w *driver.Completion) {
 	if c.state >= ending {
 		return
 	}
@@ -191,7 +203,7 @@ func (c *Conn) requestFailed(w *rdma.Completion) {
 		c.lose(errors.New(c.link.Err().Error()))
 		return
 	}
-	c.lose(w.Err())
+	c.lose(engine.Failure(w))
 }
 
 // pump posts whatever the queues, the credits and the send queue now allow.
@@ -230,7 +242,11 @@ func (c *Conn) pump() {
 	if c.awaitingWindow.first != nil || c.awaitingQueue.first != nil {
 		c.admitWaiting()
 	}
-	c.postUpdate()
+	if c.pingDue || c.account.UpdateDue() {
+		c.postUpdate()
+	} else if c.account.PeerIsBlocked() {
+		c.catchUpIn(blockedPeerDelay)
+	}
 }
 
 // catchUpIn arranges for catchUp to run within d.

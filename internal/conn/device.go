@@ -101,7 +101,7 @@ func (e *Env) deviceEvent(d *Device, ev rdma.Event) {
 	for _, c := range conns {
 		switch {
 		case c.device != d:
-		case ev.Type == rdma.EventDeviceFatal || ev.QP == c.main || ev.QP == c.bulk:
+		case ev.Type == rdma.EventDeviceFatal || ev.QP == c.main.QP || ev.QP == c.bulk.QP:
 			c.Lose(cause)
 		case ev.CQ == c.member.CQ():
 			c.member.Break(cause)

@@ -17,10 +17,10 @@ func TestDeviceEventsEndTheConnectionsThatTheyName(t *testing.T) {
 		about         func(*Conn) rdma.Event
 		named, others bool // are lost
 	}{
-		{rdma.EventQPFatal, func(c *Conn) rdma.Event { return rdma.Event{QP: c.main} }, true, false},
-		{rdma.EventQPAccessError, func(c *Conn) rdma.Event { return rdma.Event{QP: c.bulk} }, true, false},
+		{rdma.EventQPFatal, func(c *Conn) rdma.Event { return rdma.Event{QP: c.main.QP} }, true, false},
+		{rdma.EventQPAccessError, func(c *Conn) rdma.Event { return rdma.Event{QP: c.bulk.QP} }, true, false},
 		{rdma.EventQPRequestError, func(*Conn) rdma.Event { return rdma.Event{} }, false, false}, // its QP is gone
-		{rdma.EventEstablished, func(c *Conn) rdma.Event { return rdma.Event{QP: c.main} }, false, false},
+		{rdma.EventEstablished, func(c *Conn) rdma.Event { return rdma.Event{QP: c.main.QP} }, false, false},
 		{rdma.EventPortError, func(*Conn) rdma.Event { return rdma.Event{Port: 1} }, false, false},
 		{rdma.EventCQError, func(c *Conn) rdma.Event { return rdma.Event{CQ: c.member.CQ()} }, true, true},
 		{rdma.EventDeviceFatal, func(*Conn) rdma.Event { return rdma.Event{} }, true, true},

@@ -5,32 +5,50 @@ import (
 	"fmt"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/wire"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // Slots are posted again when the peer is short of them, or when this many are
 // spare and a receiver has nothing better to do.
 const repostBatch = 8
 
-func (c *Conn) frameArrived(slot uint8, n int) {
+func (c *Conn) frameArrived(slot uint8, n int) (err error) {
 	c.heard = true
+	b := c.ring.cell(int(slot), min(n, wire.FrameSize))
+	if n < wire.HeaderSize || wire.Kind(b[0]) != wire.Message {
+		return c.decodeFrame(slot, b)
+	}
+	// A whole message, which is what latency is judged by, has nothing more to decode.
+	_, returns := wire.Header(b)
+	b = b[wire.HeaderSize:]
+	if c.backlogIsFull() {
+		return errTookControlSlots
+	}
+	if err = c.account.Receive(returns); err == nil {
+		err = c.admitArrival(uint64(len(b)))
+	}
+	if err == nil {
+		held := c.backlog.Add()
+		held.data, held.size, held.kind, held.slot = b, len(b), wire.Message, slot
+		c.whole++
+	}
+	return err
+}
+
+func (c *Conn) decodeFrame(slot uint8, b []byte) error {
 	var f wire.Frame
-	err := f.Decode(c.ring.cell(int(slot), min(n, wire.FrameSize)))
-	if err == nil {
-		err = c.account.Receive(f.Returns)
+	if err := f.Decode(b); err != nil {
+		return err
 	}
-	if err == nil {
-		if f.Kind.IsMessage() {
-			err = c.messageArrived(&f, slot)
-		} else {
-			c.spare = append(c.spare, slot)
-			err = c.controlArrived(&f)
-		}
+	if err := c.account.Receive(f.Returns); err != nil {
+		return err
 	}
-	if err != nil {
-		c.breach(err)
+	if f.Kind.IsMessage() {
+		return c.messageArrived(&f, slot)
 	}
+	c.spare = append(c.spare, slot)
+	return c.controlArrived(&f)
 }
 
 func (c *Conn) controlArrived(f *wire.Frame) error {
@@ -76,26 +94,32 @@ func (c *Conn) breach(err error) {
 
 // repost gives the spare slots back to the device.
 func (c *Conn) repost() {
-	var (
-		ws   [repostBatch * 2]rdma.RecvRequest
-		sges [len(ws)]rdma.SGE
-	)
 	for slots := c.spare; len(slots) > 0; {
-		n := min(len(slots), len(ws))
+		n := min(len(slots), len(c.receives))
 		for i, slot := range slots[:n] {
-			sges[i] = c.ring.sge(int(slot)*wire.FrameSize, wire.FrameSize)
-			ws[i] = rdma.RecvRequest{ID: c.member.ID(idMainRecv | uint32(slot)), SGEs: sges[i : i+1]}
+			c.receiveSGEs[i] = c.ring.sge(int(slot)*wire.FrameSize, wire.FrameSize)
+			c.receives[i].ID = c.member.ID(idMainRecv | uint32(slot))
 		}
-		if _, err := c.main.PostRecv(ws[:n]); err != nil {
-			c.lose(err)
-			break
-		}
+		c.postReceives(c.main.direct, n)
 		slots = slots[n:]
 	}
 	if c.slotsPosted { // the peer starts out knowing of the first ones
 		c.account.Reposted(len(c.spare))
 	}
 	c.spare, c.slotsPosted = c.spare[:0], true
+}
+
+// postReceives posts the first n of c.receives, each with its own SGE.
+func (c *Conn) postReceives(qp driver.QP, n int) {
+	if c.state >= ending {
+		return
+	}
+	for i := range n {
+		c.receives[i].SGEs = c.receiveSGEs[i : i+1]
+	}
+	if _, err := qp.PostRecv(c.receives[:n]); err != nil {
+		c.postFailed("post receive", err)
+	}
 }
 
 // postSlots posts every slot for the first time.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
@@ -25,6 +26,8 @@ const (
 type inbound struct {
 	spare       []uint8 // slots that are done with and not yet posted again
 	slotsPosted bool
+	receives    [2 * repostBatch]driver.RecvRequest // being posted
+	receiveSGEs [2 * repostBatch]driver.SGE
 
 	backlog  fifo.Queue[heldFrame]
 	whole    int // messages in the backlog whose every frame has arrived
@@ -41,7 +44,8 @@ type inbound struct {
 	keyHold      mem.Use
 	maxLoan      int // the largest message that the reserve takes in unasked
 	receivers    requestList
-	askedToLeave bool // by Close: what is unread is dropped
+	idleReceiver *request // spares a lone receiver the cache of requests
+	askedToLeave bool     // by Close: what is unread is dropped
 }
 
 // heldFrame is a frame of the order of messages that is still in its slot.
@@ -62,9 +66,13 @@ type message struct {
 	onLoan  bool // its memory is the reserve's, and cannot be given to the application
 }
 
+var errTookControlSlots = errors.New("its messages took the slots that are kept for control")
+
+func (c *Conn) backlogIsFull() bool { return c.backlog.Len() == credit.Slots-int(credit.Message) }
+
 func (c *Conn) messageArrived(f *wire.Frame, slot uint8) error {
-	if c.backlog.Len() == credit.Slots-int(credit.Message) {
-		return errors.New("its messages took the slots that are kept for control")
+	if c.backlogIsFull() {
+		return errTookControlSlots
 	}
 	if f.Kind == wire.Pack {
 		return c.packArrived(f.Data, slot)
@@ -140,6 +148,8 @@ func (c *Conn) beginMessage(f *wire.Frame, held *heldFrame) error {
 	}
 	return nil
 }
+
+func (c *Conn) holdsMessages() bool { return c.whole > 0 || c.inbox.Len() > 0 }
 
 // deliver moves messages on, and wakes a receiver if there is one for it.
 func (c *Conn) deliver() {

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/rdma"
 )
@@ -84,8 +85,8 @@ func (w *iwarpState) offer(o *wire.Offer) {
 	}
 }
 
-func (w *iwarpState) proofSGE() rdma.SGE {
-	return rdma.SGE{Addr: w.proof.Addr(), Len: proofSize, Key: w.proof.LocalKey()}
+func (w *iwarpState) proofSGE() driver.SGE {
+	return driver.SGE{Addr: w.proof.Addr(), Len: proofSize, Key: w.proof.LocalKey()}
 }
 
 // connectIWARP joins the bulk queue pair first, so that only the main one, which
@@ -95,7 +96,7 @@ func (c *Conn) connectIWARP(ctx context.Context, peer wire.Offer) error {
 	c.mu.Lock()
 	w.peerAddr, w.peerKey = peer.ProofAddr, peer.ProofKey
 	c.mu.Unlock()
-	for _, qp := range [...]*rdma.QP{c.bulk, c.main} {
+	for _, qp := range [...]*rdma.QP{c.bulk.QP, c.main.QP} {
 		var err error
 		if c.dialer {
 			err = w.dial(ctx, qp, c.device.info.Name, peer)

@@ -105,14 +105,18 @@ func (l *Lease) destroyKey() {
 func (c *Conn) postKeyWork() {
 	for c.keyWork.Len() > 0 && c.sq.used < c.sq.depth-leftByMessages && c.state < ending {
 		l := c.keyWork.Pop()
-		ws := []rdma.SendRequest{{Op: rdma.OpInvalidate, RemoteKey: l.token.Key}}
+		ws := []rdma.SendRequest{{Op: rdma.OpInvalidate, Flags: rdma.Signaled, RemoteKey: l.token.Key}}
 		if l.state == binding {
 			ws[0].Op, ws[0].Bind = rdma.OpBind, &rdma.Binding{
 				Window: l.window.Window, MR: l.parent, Addr: l.token.Addr, Len: uint64(l.token.Len), Access: l.deviceAccess,
 			}
 		}
-		c.book(&ws[0], nil, true).lease = l
-		c.post(c.main, ws)
+		c.book(&c.sq.one[0], nil, true).lease = l
+		// This goes through package rdma, which keeps track of where windows are bound.
+		ws[0].ID, c.unflushed = c.sq.lastID, c.link != nil
+		if _, err := c.main.PostSend(ws); err != nil {
+			c.lose(err)
+		}
 	}
 }
 

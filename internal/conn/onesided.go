@@ -5,20 +5,21 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/mr"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // Transfer reads or writes, as op says, and waits. The local regions are the
 // caller's again when it returns, unless the error matches engine.ErrInFlight.
-func (c *Conn) Transfer(ctx context.Context, op rdma.Opcode, remote *mem.Remote, local []mr.LocalMemoryRegion) error {
+func (c *Conn) Transfer(ctx context.Context, op driver.Opcode, remote *mem.Remote, local []mr.LocalMemoryRegion) error {
 	r := c.newRequest(op)
-	if err := c.gather(ctx, r, remote, local); err != nil {
+	if ctx.Err() == nil && len(local) == 1 && c.postAtOnce(r, remote, (*mem.Local)(&local[0])) {
+		c.unlock()
+	} else if err := c.gather(ctx, r, remote, local); err != nil {
 		return c.refuse(r, err)
-	}
-	if _, err := c.submitTransfer(ctx, r, false); err != nil {
+	} else if _, err := c.submitTransfer(ctx, r, false); err != nil {
 		return err
 	}
 	_, err := c.await(ctx, r)
@@ -26,9 +27,60 @@ func (c *Conn) Transfer(ctx context.Context, op rdma.Opcode, remote *mem.Remote,
 }
 
 // TransferAsync is Transfer that returns once the request is queued.
-func (c *Conn) TransferAsync(ctx context.Context, op rdma.Opcode, remote *mem.Remote, local []mr.LocalMemoryRegion) *engine.Future {
+func (c *Conn) TransferAsync(ctx context.Context, op driver.Opcode, remote *mem.Remote, local []mr.LocalMemoryRegion) *engine.Future {
 	r := c.newRequest(op)
+	if ctx.Err() == nil && len(local) == 1 && c.postAtOnce(r, remote, (*mem.Local)(&local[0])) {
+		defer c.unlock()
+		return c.detach(r)
+	}
 	return c.submitAsync(ctx, r, c.gather(ctx, r, remote, local))
+}
+
+// postAtOnce posts a transfer of one piece, if nothing is ahead of it and all is
+// well, and returns true with the lock held. Otherwise it changes nothing, and
+// the general path queues the transfer or says what is wrong with it.
+func (c *Conn) postAtOnce(r *request, remote *mem.Remote, local *mem.Local) bool {
+	size, q := local.Len(), &c.sq
+	lease, addr, remoteKey, ok := remote.Target(size, rightFor(r.op))
+	b, _ := lease.(*borrowed)
+	if !ok || b == nil || b.conn != c || size == 0 || size > pieceSize || c.iwarp != nil {
+		return false
+	}
+	hold := r.holds[:1][0]
+	key, ok := hold.TryBegin(local, r.op == driver.OpRead, c.device.domain)
+	if !ok {
+		return false
+	}
+	c.mu.Lock()
+	if c.state != open || b.ended || c.failNext || len(c.pack) > 0 ||
+		c.transfers.first != nil || c.awaitingQueue.first != nil || !q.takesTransfer() {
+		c.mu.Unlock()
+		hold.End()
+		return false
+	}
+	sge, w := &q.sges[0], &q.one[0]
+	sge.Addr, sge.Len, sge.Key = local.Addr(), uint32(size), key
+	w.Op, w.Flags, w.SGEs, w.RemoteAddr, w.RemoteKey = r.op, q.flagsFor(r.op, size), q.sges[:1], addr, remoteKey
+	c.book(w, r, true).bytes += size
+	c.post(c.main.direct, q.one[:])
+
+	// The rest overlaps with the device's work.
+	q.bytes += size
+	b.users++
+	r.stage, r.size, r.holds, r.leases = committed, size, r.holds[:1], append(r.leases, b)
+	c.enlist(r)
+	return true
+}
+
+func rightFor(op driver.Opcode) mem.Access {
+	switch op {
+	case driver.OpRead:
+		return mem.Read
+	case driver.OpWrite:
+		return mem.Write
+	default:
+		return mem.Atomic
+	}
 }
 
 // Batch makes one request of many transfers.
@@ -43,7 +95,7 @@ type Batch struct {
 }
 
 // NewBatch returns a batch that the caller must Submit.
-func (c *Conn) NewBatch(ctx context.Context, op rdma.Opcode) Batch {
+func (c *Conn) NewBatch(ctx context.Context, op driver.Opcode) Batch {
 	r := c.newRequest(op)
 	r.batch = true
 	return Batch{ctx: ctx, conn: c, request: r, err: ctx.Err()}
@@ -75,7 +127,7 @@ func (b *Batch) Add(local *mem.Local, remote *mem.Remote) bool {
 func (b *Batch) Submit() *engine.Future { return b.conn.submitAsync(b.ctx, b.request, b.err) }
 
 // Atomic runs op on a remote word, and returns what it held before.
-func (c *Conn) Atomic(ctx context.Context, op rdma.Opcode, word *mem.Remote, compareAdd, swap uint64) (uint64, error) {
+func (c *Conn) Atomic(ctx context.Context, op driver.Opcode, word *mem.Remote, compareAdd, swap uint64) (uint64, error) {
 	r := c.newRequest(op)
 	err := ctx.Err()
 	if err == nil && !c.device.attr.Atomics {
@@ -118,14 +170,7 @@ var errOtherConn = fmt.Errorf("%w: this remote region was not borrowed on this c
 
 // addRemote checks that r may do its work on the first n bytes of remote.
 func (c *Conn) addRemote(r *request, remote *mem.Remote, n int) (addr uint64, key uint32, err error) {
-	need := mem.Atomic
-	switch r.op {
-	case rdma.OpRead:
-		need = mem.Read
-	case rdma.OpWrite:
-		need = mem.Write
-	default:
-	}
+	need := rightFor(r.op)
 	lease, addr, key, ok := remote.Target(n, need)
 	if !ok {
 		return 0, 0, remote.Check(n, need)
@@ -142,11 +187,11 @@ func (c *Conn) addRemote(r *request, remote *mem.Remote, n int) (addr uint64, ke
 
 // addLocal holds and registers a region.
 func (c *Conn) addLocal(ctx context.Context, r *request, local mem.Local, remoteAddr uint64, remoteKey uint32) error {
-	u, err := c.hold(ctx, r, local, r.op == rdma.OpRead)
+	u, err := c.hold(ctx, r, local, r.op == driver.OpRead)
 	if err != nil || local.Len() == 0 {
 		return err
 	}
-	if r.op == rdma.OpRead && c.iwarp != nil {
+	if r.op == driver.OpRead && c.iwarp != nil {
 		landing, err := c.device.registerLanding(u.Bytes())
 		if err == nil {
 			r.landings = append(r.landings, landing)
@@ -196,7 +241,7 @@ func (c *Conn) submitTransfer(ctx context.Context, r *request, async bool) (f *e
 		c.unlock()
 		return nil, c.refuse(r, err)
 	}
-	r.proofDue = r.op == rdma.OpWrite && c.iwarp != nil && r.size > 0
+	r.proofDue = r.op == driver.OpWrite && c.iwarp != nil && r.size > 0
 	f = c.enqueue(r, &c.transfers, async)
 	c.unlock()
 	return f, nil

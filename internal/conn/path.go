@@ -97,18 +97,26 @@ func (c *Conn) openQPs(at port) (err error) {
 	if !d.info.Software {
 		inlines, cfg.TrafficClass, cfg.ServiceLevel = kernelInline, c.env.cfg.TrafficClass, c.env.cfg.ServiceLevel
 	}
-	if c.bulk, err = d.pd.NewQP(cfg); err != nil {
+	if c.bulk, err = d.newQueuePair(cfg); err != nil {
 		return err
 	}
 	cfg.SendDepth, cfg.RecvDepth = c.sq.depth, credit.Slots
 	for _, cfg.Inline = range inlines {
-		if c.main, err = d.pd.NewQP(cfg); err == nil {
+		if c.main, err = d.newQueuePair(cfg); err == nil {
 			c.sq.inline = cfg.Inline
 			return nil
 		}
 	}
 	_ = c.bulk.Close()
 	return err
+}
+
+func (d *Device) newQueuePair(cfg rdma.QPConfig) (queuePair, error) {
+	qp, err := d.pd.NewQP(cfg)
+	if err != nil {
+		return queuePair{}, err
+	}
+	return queuePair{qp, driver.Beneath[driver.QP](qp)}, nil
 }
 
 // during runs a step of the handshake, unless the connection is being torn
@@ -171,7 +179,7 @@ func (p *path) Connect(peer wire.Offer) error {
 }
 
 func (c *Conn) connectQPs(peer wire.Offer) error {
-	connect := func(qp *rdma.QP, e wire.Endpoint) error {
+	connect := func(qp queuePair, e wire.Endpoint) error {
 		return qp.Connect(rdma.Endpoint{QPN: e.QPN, PSN: e.PSN, GID: e.GID, LID: e.LID, MTU: int(e.MTU), MaxReads: int(e.MaxReads)})
 	}
 	if err := connect(c.main, peer.Main); err != nil {

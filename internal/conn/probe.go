@@ -8,7 +8,6 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/wire"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 const (
@@ -100,7 +99,8 @@ func (c *Conn) sendProbe() {
 	defer c.unlock()
 	if c.state == open {
 		clear(c.ring.bytes[probeSource:][:wire.ProbeSize]) // it may hold an earlier connection's bytes
-		c.postPart(nil, []rdma.SGE{c.ring.sge(probeSource, wire.ProbeSize)})
+		c.sq.sges[0] = c.ring.sge(probeSource, wire.ProbeSize)
+		c.postPart(nil, 1)
 		c.tell(wire.Frame{Kind: wire.Probe})
 		c.pump()
 	}

@@ -3,9 +3,9 @@ package conn
 import (
 	"context"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/internal/wire"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // maxQueuedTransfers is how many async reads and writes may wait for the send queue.
@@ -154,7 +154,7 @@ type cursor struct{ segment, offset int }
 
 // piece takes the bytes of one work request from the cursor: at most limit, in
 // at most len(sges) elements. It returns how many of each it used.
-func (r *request) piece(at *cursor, sges []rdma.SGE, limit int) (count, bytes int) {
+func (r *request) piece(at *cursor, sges []driver.SGE, limit int) (count, bytes int) {
 	for count < len(sges) && bytes < limit && at.segment < len(r.segments) {
 		s := &r.segments[at.segment]
 		n := min(s.len-at.offset, limit-bytes)

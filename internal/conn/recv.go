@@ -4,9 +4,9 @@ import (
 	"context"
 	"io"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // Recv returns the next message in a region that the caller frees.
@@ -108,7 +108,9 @@ func (c *Conn) awaitMessage(ctx context.Context) (err error) {
 			err = c.cause
 		} else {
 			if r == nil {
-				r = c.newRequest(rdma.OpSend)
+				if r, c.idleReceiver = c.idleReceiver, nil; r == nil {
+					r = c.newRequest(driver.OpSend)
+				}
 			}
 			if c.consuming = false; len(c.spare) >= repostBatch && c.state < ending {
 				c.repost()
@@ -117,7 +119,9 @@ func (c *Conn) awaitMessage(ctx context.Context) (err error) {
 			err = c.waitIn(ctx, &c.receivers, r)
 		}
 	}
-	if r != nil {
+	if c.idleReceiver == nil {
+		c.idleReceiver = r
+	} else if r != nil {
 		c.recycle(r)
 	}
 	return err
@@ -134,8 +138,11 @@ func (c *Conn) leaveRecv() {
 	if c.consuming = c.backlog.Len() > slotsKept; c.consuming {
 		c.catchUpIn(blockedPeerDelay)
 	}
-	c.deliver()
-	c.pump()
-	c.releaseIfDrained()
+	if c.holdsMessages() {
+		c.deliver()
+	}
+	if c.pump(); c.state == ended {
+		c.releaseIfDrained()
+	}
 	c.unlock()
 }

@@ -3,9 +3,9 @@ package conn
 import (
 	"fmt"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // filling is a large message that has been granted and is not yet whole.
@@ -35,7 +35,7 @@ func (c *Conn) grant(region mem.Local) {
 	}
 	addr := region.Addr()
 	for i := range parts.Len() {
-		c.postBulkRecv(idBulkRecv, rdma.SGE{Addr: addr, Len: uint32(parts.At(i)), Key: key})
+		c.postBulkRecv(idBulkRecv, driver.SGE{Addr: addr, Len: uint32(parts.At(i)), Key: key})
 		addr += uint64(parts.At(i))
 	}
 	c.partsPosted += parts.Len()
@@ -53,10 +53,9 @@ func (c *Conn) keyOf(region mem.Local) (uint32, error) {
 	return u.Key(c.device.domain)
 }
 
-func (c *Conn) postBulkRecv(id uint32, into rdma.SGE) {
-	if _, err := c.bulk.PostRecv([]rdma.RecvRequest{{ID: c.member.ID(id), SGEs: []rdma.SGE{into}}}); err != nil {
-		c.lose(err)
-	}
+func (c *Conn) postBulkRecv(id uint32, into driver.SGE) {
+	c.receives[0].ID, c.receiveSGEs[0] = c.member.ID(id), into
+	c.postReceives(c.bulk.direct, 1)
 }
 
 func (c *Conn) partArrived(n int) {

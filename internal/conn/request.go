@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/rdma"
@@ -29,12 +30,12 @@ const (
 type request struct {
 	signal engine.Signal
 
-	op    rdma.Opcode // OpSend for a message
+	op    driver.Opcode // OpSend for a message
 	stage stage
 	order uint64 // when it was queued
 	size  int
 
-	holds    []*mem.Use // those beyond len are spare
+	holds    []*mem.Use // those beyond len are spare, and there is always a first
 	segments []segment
 	cursor   cursor
 	sources  [][]byte // of a message that is copied into frames
@@ -65,9 +66,9 @@ type outcome struct {
 // requestCache keeps one request beyond the reach of the garbage collector.
 type requestCache struct{ spare atomic.Pointer[request] }
 
-var requestPool = sync.Pool{New: func() any { return new(request) }}
+var requestPool = sync.Pool{New: func() any { return &request{holds: []*mem.Use{{}}[:0]} }}
 
-func (c *Conn) newRequest(op rdma.Opcode) *request {
+func (c *Conn) newRequest(op driver.Opcode) *request {
 	r := c.requests.spare.Swap(nil)
 	if r == nil {
 		r, _ = requestPool.Get().(*request)
@@ -120,22 +121,28 @@ func (c *Conn) usable() error {
 
 // letGo ends the request's holds on local memory.
 func (c *Conn) letGo(r *request) {
-	for i, m := range r.landings {
-		c.device.releaseLanding(m)
-		r.landings[i] = nil
+	if len(r.landings) > 0 || len(r.sources) > 0 {
+		for _, m := range r.landings {
+			c.device.releaseLanding(m)
+		}
+		r.landings, r.sources = emptied(r.landings), emptied(r.sources)
 	}
 	for _, u := range r.holds {
 		u.End()
 	}
-	clear(r.sources)
-	clear(r.leases)
-	r.holds, r.segments, r.sources = r.holds[:0], r.segments[:0], r.sources[:0]
-	r.leases, r.landings = r.leases[:0], r.landings[:0]
+	r.holds, r.segments = r.holds[:0], r.segments[:0]
+}
+
+// emptied keeps a slice's room, and nothing that it pointed to.
+func emptied[T any](s []T) []T {
+	clear(s)
+	return s[:0]
 }
 
 // refuse ends a call whose request was never queued.
 func (c *Conn) refuse(r *request, err error) error {
 	c.letGo(r)
+	r.leases = emptied(r.leases)
 	c.recycle(r)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -150,19 +157,28 @@ func (c *Conn) refuse(r *request, err error) error {
 // It returns a future if async is set, and r is then no longer the caller's.
 func (c *Conn) enqueue(r *request, list *requestList, async bool) (f *engine.Future) {
 	if async {
-		f = c.member.NewFuture(&c.mu, r)
-		r.future, r.orphan = f, true
+		f = c.detach(r)
 	}
 	c.lastOrder++
-	r.stage, r.order, r.liveIndex = queued, c.lastOrder, len(c.live)
-	c.live = append(c.live, r)
+	r.stage, r.order = queued, c.lastOrder
+	c.enlist(r)
 	list.push(r)
-	if c.failNext && (r.size > 0 || r.op == rdma.OpSend) {
+	if c.failNext && (r.size > 0 || r.op == driver.OpSend) {
 		c.failNext, r.doomed = false, true
 		c.link.FailNext()
 	}
 	c.pump()
 	return f
+}
+
+func (c *Conn) enlist(r *request) {
+	r.liveIndex, c.live = len(c.live), append(c.live, r)
+}
+
+// detach has r report to a future instead of its caller.
+func (c *Conn) detach(r *request) *engine.Future {
+	r.future, r.orphan = c.member.NewFuture(&c.mu, r), true
+	return r.future
 }
 
 // await waits for a blocking call's request, and gives the slot back.
@@ -199,7 +215,7 @@ func (r *request) Abandon() {
 func (c *Conn) withdraw(r *request, err error) bool {
 	switch r.stage {
 	case queued:
-		if r.op == rdma.OpSend {
+		if r.op == driver.OpSend {
 			c.account.Refund(r.size)
 		}
 	case asked, copying:
@@ -220,14 +236,20 @@ func (c *Conn) finish(r *request, err error) {
 	c.live[r.liveIndex], c.live[last].liveIndex = c.live[last], r.liveIndex
 	c.live[last], c.live = nil, c.live[:last]
 
-	for _, b := range r.leases {
-		c.unuse(b)
+	for i, b := range r.leases {
+		if b.users--; b.users == 0 && b.ended {
+			c.drained(b)
+		}
+		r.leases[i] = nil
 	}
 	c.letGo(r)
-	r.stage, r.err = finished, err
-	bytes := c.count(r)
+	if err != nil {
+		r.size = 0
+	}
+	r.stage, r.err, r.leases = finished, err, r.leases[:0]
+	c.counters.count(r)
 	if r.future != nil {
-		r.future.Resolve(bytes, err)
+		r.future.Resolve(r.size, err)
 		r.future = nil
 	}
 	if r.orphan {
@@ -237,24 +259,21 @@ func (c *Conn) finish(r *request, err error) {
 	}
 }
 
-// count adds a finished request to the totals, and returns the bytes it moved.
-func (c *Conn) count(r *request) int {
-	n := &c.counters
+// count adds a finished request to the totals.
+func (n *Counters) count(r *request) {
 	switch {
 	case r.err != nil:
 		n.Errors++
-		return 0
-	case r.op == rdma.OpSend:
+	case r.op == driver.OpSend:
 		n.Sends++
 		n.BytesSent += uint64(r.size)
-	case r.op == rdma.OpRead:
+	case r.op == driver.OpRead:
 		n.Reads++
 		n.BytesRead += uint64(r.size)
-	case r.op == rdma.OpWrite:
+	case r.op == driver.OpWrite:
 		n.Writes++
 		n.BytesWritten += uint64(r.size)
 	default:
 		n.Atomics++
 	}
-	return r.size
 }

@@ -2,9 +2,9 @@ package conn
 
 import (
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // A connection's own memory is 128 KiB, in cells of one frame each.
@@ -51,8 +51,8 @@ func (r *ring) close() {
 
 func (r *ring) cell(i, n int) []byte { return r.bytes[i*wire.FrameSize:][:n] }
 
-func (r *ring) sge(offset, n int) rdma.SGE {
-	return rdma.SGE{Addr: r.addr + uint64(offset), Len: uint32(n), Key: r.key}
+func (r *ring) sge(offset, n int) driver.SGE {
+	return driver.SGE{Addr: r.addr + uint64(offset), Len: uint32(n), Key: r.key}
 }
 
 func wordOffset(entry uint32) int { return wordsCell*wire.FrameSize + 8*int(entry) }

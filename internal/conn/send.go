@@ -6,11 +6,11 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/mr"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // maxStagedEager is the largest message that fits in the staging cells that
@@ -63,7 +63,7 @@ func (c *Conn) SendBytes(ctx context.Context, p []byte) error {
 		}
 		c.unlock()
 	}
-	r := c.newRequest(rdma.OpSend)
+	r := c.newRequest(driver.OpSend)
 	r.sources, r.size = append(r.sources, p), len(p)
 	if _, err := c.submitMessage(ctx, r, false); err != nil {
 		return err
@@ -75,7 +75,7 @@ func (c *Conn) SendBytes(ctx context.Context, p []byte) error {
 // AwaitRoom waits until the window has room. A lone sender's next message, of any
 // size, then does not wait for the peer's application.
 func (c *Conn) AwaitRoom(ctx context.Context) error {
-	r := c.newRequest(rdma.OpSend)
+	r := c.newRequest(driver.OpSend)
 	defer c.recycle(r)
 	c.mu.Lock()
 	defer c.unlock()
@@ -104,7 +104,7 @@ func (c *Conn) placeAtOnce(size int) (place []byte, ok bool) {
 			if !c.canSend(1, wire.HeaderSize+size, credit.Message) {
 				return nil, false
 			}
-			return c.frameData(wire.Message, size), true
+			return c.ring.cell(c.cellFor(wire.HeaderSize+size), wire.HeaderSize+size)[wire.HeaderSize:], true
 		}
 		if !c.canSend(1, wire.FrameSize, credit.Message) {
 			return nil, false
@@ -127,7 +127,9 @@ func (c *Conn) postPack() {
 func (c *Conn) sendAtOnce(size int) error {
 	c.account.Admit(size)
 	if len(c.pack) == 0 {
-		c.sendFrame(&wire.Frame{Kind: wire.Message}, size)
+		cell := c.cellFor(wire.HeaderSize + size)
+		wire.PutHeader(c.ring.cell(cell, wire.HeaderSize), wire.Message, c.account.Send())
+		c.postCell(cell, wire.HeaderSize+size)
 	}
 	c.counters.Sends++
 	c.counters.BytesSent += uint64(size)
@@ -156,7 +158,7 @@ func (c *Conn) sendRegionAtOnce(ctx context.Context, src []mr.LocalMemoryRegion)
 }
 
 func (c *Conn) submitRegions(ctx context.Context, src []mr.LocalMemoryRegion, async bool) (*request, *engine.Future, error) {
-	r := c.newRequest(rdma.OpSend)
+	r := c.newRequest(driver.OpSend)
 	for _, region := range src {
 		u, err := c.hold(ctx, r, mem.Local(region), false)
 		if err != nil {

@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/wire"
-	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // maxSGE keeps a card's work requests, and so its queues, small.
@@ -68,7 +68,7 @@ func (c *Conn) findKeys(r *request) bool {
 
 // listParts counts the message's parts, and appends their lengths to list if there is one.
 func (c *Conn) listParts(r *request, list wire.Parts) (parts int) {
-	var sges [maxSGE]rdma.SGE
+	var sges [maxSGE]driver.SGE
 	for at := (cursor{}); at.segment < len(r.segments); parts++ {
 		_, n := r.piece(&at, sges[:c.sq.maxSGE], wire.MaxPartSize)
 		if list != nil {
@@ -132,22 +132,23 @@ func (c *Conn) grantArrived(f *wire.Frame) error {
 }
 
 func (c *Conn) postParts() {
-	var sges [maxSGE]rdma.SGE
 	for c.granted.Len() > 0 && c.partsOut.Len() < bulkSendDepth && c.state < ending {
 		a, count := c.granted.At(0), 0
 		if r := a.request; r != nil {
-			count, _ = r.piece(&r.cursor, sges[:c.sq.maxSGE], wire.MaxPartSize)
+			count, _ = r.piece(&r.cursor, c.sq.sges[:c.sq.maxSGE], wire.MaxPartSize)
 		}
-		c.postPart(a.request, sges[:count])
+		c.postPart(a.request, count)
 		if a.parts--; a.parts == 0 {
 			c.granted.Pop()
 		}
 	}
 }
 
-func (c *Conn) postPart(r *request, sges []rdma.SGE) {
+// postPart sends the first count of the send queue's own SGEs.
+func (c *Conn) postPart(r *request, count int) {
 	c.partsOut.Push(r)
-	c.post(c.bulk, []rdma.SendRequest{{ID: c.member.ID(idBulkSend), Op: rdma.OpSend, Flags: rdma.Signaled, SGEs: sges}})
+	c.sq.one[0] = driver.SendRequest{ID: c.member.ID(idBulkSend), Op: driver.OpSend, Flags: driver.Signaled, SGEs: c.sq.sges[:count]}
+	c.post(c.bulk.direct, c.sq.one[:])
 }
 
 func (c *Conn) partSent() {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/lease"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/rdma"
@@ -64,14 +65,14 @@ type sendQueue struct {
 
 	quietEntries, quietStaged int // since the last signalled request
 
-	one    [1]rdma.SendRequest // a frame
-	oneSGE [1]rdma.SGE
-	chain  *chain
-	runs   [sendEntries]run
+	one   [1]driver.SendRequest // a frame, a part or a lone transfer
+	sges  [maxSGE]driver.SGE    // its own
+	chain *chain
+	runs  [sendEntries]run
 }
 
 // book takes an entry for w on behalf of r, and gives w its ID and Signaled flag.
-func (c *Conn) book(w *rdma.SendRequest, r *request, signaled bool) *run {
+func (c *Conn) book(w *driver.SendRequest, r *request, signaled bool) *run {
 	q := &c.sq
 	e := q.last
 	if e == nil || e.request != r {
@@ -88,16 +89,24 @@ func (c *Conn) book(w *rdma.SendRequest, r *request, signaled bool) *run {
 	q.used++
 	if q.quietEntries++; signaled || q.quietEntries > q.depth/4 {
 		e.signaled, q.last, q.quietEntries, q.quietStaged = true, nil, 0, 0
-		w.Flags |= rdma.Signaled
+		w.Flags |= driver.Signaled
 	}
 	return e
 }
 
-func (c *Conn) post(qp *rdma.QP, ws []rdma.SendRequest) {
+// post takes no empty SGE. ws must lie in the connection, or it would be allocated.
+func (c *Conn) post(qp driver.QP, ws []driver.SendRequest) {
+	if c.state >= ending {
+		return
+	}
 	if _, err := qp.PostSend(ws); err != nil {
-		c.lose(err)
+		c.postFailed("post send", err)
 	}
 	c.unflushed = c.link != nil
+}
+
+func (c *Conn) postFailed(op string, err error) {
+	c.lose(&rdma.OpError{Op: op, Device: c.device.info.Name, Err: err})
 }
 
 // retire handles the completion of a run, which stands for the unsignalled ones
@@ -124,7 +133,7 @@ func (c *Conn) retire(index uint32) {
 			c.keyWorkDone(l)
 		} else if r != nil {
 			if r.posted--; r.posted == 0 && r.list == nil {
-				if r.op == rdma.OpCompareAndSwap || r.op == rdma.OpFetchAdd {
+				if r.op == driver.OpCompareAndSwap || r.op == driver.OpFetchAdd {
 					r.result = binary.NativeEndian.Uint64(c.ring.bytes[wordOffset(i):])
 				}
 				c.finish(r, nil)
@@ -158,18 +167,22 @@ func (c *Conn) frameData(kind wire.Kind, n int) []byte {
 
 // sendFrame posts f, whose n bytes of data are already in frameData's place.
 func (c *Conn) sendFrame(f *wire.Frame, n int) {
-	q := &c.sq
 	size := f.Kind.DataOffset() + n
 	cell := c.cellFor(size)
 	f.Returns = c.account.Send()
 	f.PutHead(c.ring.cell(cell, size))
+	c.postCell(cell, size)
+}
+
+func (c *Conn) postCell(cell, size int) {
+	q := &c.sq
 	c.pingDue, c.spoke = false, true
 
-	sge, w := &q.oneSGE[0], &q.one[0]
+	sge, w := &q.sges[0], &q.one[0]
 	sge.Addr, sge.Len, sge.Key = c.ring.addr+uint64(cell*wire.FrameSize), uint32(size), c.ring.key
-	w.Op, w.SGEs = rdma.OpSend, q.oneSGE[:]
+	w.Op, w.SGEs = driver.OpSend, q.sges[:1]
 	if cell == inlineCell {
-		w.Flags = rdma.Inline
+		w.Flags = driver.Inline
 		c.book(w, nil, false)
 	} else {
 		w.Flags, q.nextStaging = 0, (q.nextStaging+1)%stagingCells
@@ -177,7 +190,7 @@ func (c *Conn) sendFrame(f *wire.Frame, n int) {
 		q.quietStaged++
 		c.book(w, nil, q.quietStaged == maxQuietStaged).staged++
 	}
-	c.post(c.main, q.one[:])
+	c.post(c.main.direct, q.one[:])
 }
 
 // tell queues a control frame, which passes messages and transfers that wait.
@@ -202,12 +215,6 @@ func (c *Conn) postControl() {
 
 // postUpdate returns credit that no other frame has carried.
 func (c *Conn) postUpdate() {
-	if !c.pingDue && !c.account.UpdateDue() {
-		if c.account.PeerIsBlocked() {
-			c.catchUpIn(blockedPeerDelay)
-		}
-		return
-	}
 	if c.canSend(1, wire.HeaderSize, credit.Control) {
 		c.sendFrame(&wire.Frame{Kind: wire.Ping}, 0)
 	}

@@ -1,6 +1,6 @@
 package conn
 
-import "github.com/verbena-rdma/verbena/rdma"
+import "github.com/verbena-rdma/verbena/internal/driver"
 
 // maxInlineWrite is the size up to which copying beats the device's own fetch.
 const maxInlineWrite = 256
@@ -8,8 +8,8 @@ const maxInlineWrite = 256
 // chain is a list of work requests that are posted with one call. They are
 // filled in field by field, which is much quicker than copying whole ones.
 type chain struct {
-	requests [maxQuietEntries]rdma.SendRequest
-	sges     [maxQuietEntries + maxSGE]rdma.SGE
+	requests [maxQuietEntries]driver.SendRequest
+	sges     [maxQuietEntries + maxSGE]driver.SGE
 }
 
 // postTransfers posts queued reads, writes and atomics, a piece at a time.
@@ -24,7 +24,7 @@ func (c *Conn) postTransfers() {
 			c.finish(r, nil)
 			continue
 		}
-		if q.used >= q.depth-leftByTransfers || q.bytes >= maxBytesInFlight {
+		if !q.takesTransfer() {
 			break
 		}
 		w := &q.chain.requests[n]
@@ -38,31 +38,31 @@ func (c *Conn) postTransfers() {
 		}
 		// Large pieces are signalled so that the bytes in flight come down again,
 		// and reads on iWARP because later completions may overtake them.
-		c.book(w, r, last || bytes >= pieceSize/maxQuietEntries || c.iwarp != nil && w.Op == rdma.OpRead).bytes += bytes
+		c.book(w, r, last || bytes >= pieceSize/maxQuietEntries || c.iwarp != nil && w.Op == driver.OpRead).bytes += bytes
 		q.bytes += bytes
 		if n == len(q.chain.requests) || len(sges) < maxSGE {
-			c.post(c.main, q.chain.requests[:n])
+			c.post(c.main.direct, q.chain.requests[:n])
 			n, sges = 0, q.chain.sges[:]
 		}
 	}
 	if n > 0 {
-		c.post(c.main, q.chain.requests[:n])
+		c.post(c.main.direct, q.chain.requests[:n])
 	}
 }
 
 // nextPiece fills in r's next work request, and returns its size.
-func (c *Conn) nextPiece(r *request, w *rdma.SendRequest, sges []rdma.SGE) (bytes int) {
+func (c *Conn) nextPiece(r *request, w *driver.SendRequest, sges []driver.SGE) (bytes int) {
 	at := &r.cursor
 	if at.segment == len(r.segments) {
 		// On iWARP a write completes when TCP has it. A read after it proves that it landed.
 		r.proofDue = false
 		sges[0] = c.iwarp.proofSGE()
-		*w = rdma.SendRequest{Op: rdma.OpRead, SGEs: sges[:1], RemoteAddr: c.iwarp.peerAddr, RemoteKey: c.iwarp.peerKey}
+		*w = driver.SendRequest{Op: driver.OpRead, SGEs: sges[:1], RemoteAddr: c.iwarp.peerAddr, RemoteKey: c.iwarp.peerKey}
 		return 0
 	}
 	s := &r.segments[at.segment]
-	w.Op, w.Flags, w.RemoteAddr, w.RemoteKey = r.op, 0, s.remoteAddr+uint64(at.offset), s.remoteKey
-	if r.op == rdma.OpCompareAndSwap || r.op == rdma.OpFetchAdd {
+	w.Op, w.RemoteAddr, w.RemoteKey = r.op, s.remoteAddr+uint64(at.offset), s.remoteKey
+	if r.op == driver.OpCompareAndSwap || r.op == driver.OpFetchAdd {
 		s.addr, s.key = c.ring.addr+uint64(wordOffset(c.sq.tail%sendEntries)), c.ring.key
 		w.CompareAdd, w.Swap = r.operands[0], r.operands[1]
 	}
@@ -74,18 +74,27 @@ func (c *Conn) nextPiece(r *request, w *rdma.SendRequest, sges []rdma.SGE) (byte
 		count, bytes = r.piece(at, sges[:c.widthFor(r)], pieceSize)
 	}
 	w.SGEs = sges[:count]
-	if r.op == rdma.OpWrite && bytes <= min(c.sq.inline, maxInlineWrite) {
-		w.Flags = rdma.Inline
-	}
+	w.Flags = c.sq.flagsFor(r.op, bytes)
 	return bytes
+}
+
+func (q *sendQueue) takesTransfer() bool {
+	return q.used < q.depth-leftByTransfers && q.bytes < maxBytesInFlight
+}
+
+func (q *sendQueue) flagsFor(op driver.Opcode, bytes int) driver.SendFlags {
+	if op == driver.OpWrite && bytes <= min(q.inline, maxInlineWrite) {
+		return driver.Inline
+	}
+	return 0
 }
 
 // widthFor returns how many of r's segments one work request may gather.
 func (c *Conn) widthFor(r *request) int {
 	switch {
-	case r.batch || r.op == rdma.OpRead && c.iwarp != nil:
+	case r.batch || r.op == driver.OpRead && c.iwarp != nil:
 		return 1
-	case r.op == rdma.OpRead:
+	case r.op == driver.OpRead:
 		return min(c.sq.maxSGE, max(c.device.attr.MaxReadSGE, 1))
 	}
 	return c.sq.maxSGE

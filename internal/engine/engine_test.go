@@ -13,6 +13,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -61,12 +62,16 @@ func newRig(t *testing.T, p *Poller, dev *rdma.Device) *rig {
 	return r
 }
 
-func (r *rig) Complete(cs []rdma.Completion) {
+func (r *rig) Complete(cs []driver.Completion) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i := range cs {
 		id := uint32(cs[i].ID)
-		r.pending[id].Resolve(int(id), cs[i].Err())
+		var err error
+		if cs[i].Status != driver.Success {
+			err = Failure(&cs[i])
+		}
+		r.pending[id].Resolve(int(id), err)
 		delete(r.pending, id)
 	}
 }

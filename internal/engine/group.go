@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/soft"
 	"github.com/verbena-rdma/verbena/rdma"
 )
@@ -30,7 +31,8 @@ type Group struct {
 	activity *atomic.Uint64
 
 	pollMu     sync.Mutex
-	batch      [pollBatch]rdma.Completion
+	queue      driver.CQ // cq's, which is polled directly until stopped is set
+	batch      [pollBatch]driver.Completion
 	members    []*Member
 	vacant     []int
 	generation uint16
@@ -52,6 +54,7 @@ func newGroup(dev *rdma.Device, depth int, mode Mode) (*Group, error) {
 		_ = channel.Close()
 		return nil, err
 	}
+	g.queue = driver.Beneath[driver.CQ](g.cq)
 	if err := g.openSleeper(); err != nil {
 		_ = g.cq.Close()
 		_ = channel.Close()
@@ -143,7 +146,7 @@ func (g *Group) dispatch() int {
 	if g.stopped.Load() {
 		return 0
 	}
-	n, err := g.cq.Poll(g.batch[:])
+	n, err := g.queue.Poll(g.batch[:])
 	for cs := g.batch[:n]; len(cs) > 0; {
 		owner, run := cs[0].ID>>generationShift, 1
 		for run < len(cs) && cs[run].ID>>generationShift == owner {
@@ -160,6 +163,11 @@ func (g *Group) dispatch() int {
 		g.breakLocked(err)
 	}
 	return n
+}
+
+// Failure is the error of a completion whose status is not Success.
+func Failure(c *driver.Completion) error {
+	return &rdma.CompletionError{Status: rdma.Status(c.Status), QPN: c.QPN, VendorError: c.VendorError}
 }
 
 // Break stops the queue and tells every member why.

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -111,7 +112,7 @@ func (p *Poller) Close() {
 type Handler interface {
 	// Complete is called by whichever goroutine polled, one call at a time. It
 	// must not block, wait on the group, or keep cs.
-	Complete(cs []rdma.Completion)
+	Complete(cs []driver.Completion)
 	// Broken reports that the completion queue failed and nothing more will arrive.
 	Broken(err error)
 }

@@ -33,6 +33,8 @@ func (g *Group) Wait(ctx context.Context, s *Signal) error {
 	s.ticket = g.visits.Add(1)
 	if !g.lazy.Load() {
 		g.noteReturn()
+	} else if !g.spinning.Load() && g.tryPoll() > 0 && s.Fired() {
+		return nil // it never attended to the queue, so it has nothing to hand over
 	}
 	done := ctx.Done()
 	for !s.Fired() && !ended(done) {

@@ -1,38 +1,54 @@
 // Package fifo is a queue that allocates only when it outgrows its past size.
 package fifo
 
-// Queue is first in, first out. Its zero value is empty.
+// Queue is first in, first out. Its zero value is empty. A pointer to an item is
+// good until the next one is added.
+//
+// Items are numbered from the first that was ever added, and keep their numbers
+// as others leave the front.
 type Queue[T any] struct {
-	items   []T // its length is a power of two
-	head, n int
+	items      []T // its length is a power of two
+	head, tail uint64
 }
 
 // Len returns the number of items.
-func (q *Queue[T]) Len() int { return q.n }
+func (q *Queue[T]) Len() int { return int(q.tail - q.head) }
 
-// At returns the item i places from the front. It is good until the queue changes.
-func (q *Queue[T]) At(i int) *T { return &q.items[(q.head+i)&(len(q.items)-1)] }
+// Head returns the number of the front item.
+func (q *Queue[T]) Head() uint64 { return q.head }
 
-// Push adds v at the back.
-func (q *Queue[T]) Push(v T) {
-	if q.n == len(q.items) {
+// Tail returns the number that the next item will have.
+func (q *Queue[T]) Tail() uint64 { return q.tail }
+
+// Numbered returns the item with that number.
+func (q *Queue[T]) Numbered(n uint64) *T { return &q.items[n&uint64(len(q.items)-1)] }
+
+// At returns the item i places from the front.
+func (q *Queue[T]) At(i int) *T { return q.Numbered(q.head + uint64(i)) }
+
+// Add adds a zero item at the back, and returns it.
+func (q *Queue[T]) Add() *T {
+	if q.Len() == len(q.items) {
 		q.grow()
 	}
-	*q.At(q.n) = v
-	q.n++
+	q.tail++
+	return q.Numbered(q.tail - 1)
 }
 
+// Push adds v at the back.
+func (q *Queue[T]) Push(v T) { *q.Add() = v }
+
 func (q *Queue[T]) grow() {
-	items := make([]T, max(4, 2*len(q.items)))
-	for i := range q.n {
-		items[i] = *q.At(i)
+	old := *q
+	q.items = make([]T, max(4, 2*len(old.items)))
+	for n := q.head; n < q.tail; n++ {
+		*q.Numbered(n) = *old.Numbered(n)
 	}
-	q.items, q.head = items, 0
 }
 
 // Pop removes and returns the front item, which must exist.
 func (q *Queue[T]) Pop() T {
-	v := q.items[q.head]
+	v := *q.At(0)
 	q.Drop()
 	return v
 }
@@ -40,24 +56,33 @@ func (q *Queue[T]) Pop() T {
 // Drop is Pop without the copy.
 func (q *Queue[T]) Drop() {
 	var zero T
-	q.items[q.head] = zero
-	q.head = (q.head + 1) & (len(q.items) - 1)
-	q.n--
+	*q.Numbered(q.head) = zero
+	q.head++
 }
 
-// Remove takes out the item i places from the front.
+// Remove takes out the item i places from the front, and renumbers those before it.
 func (q *Queue[T]) Remove(i int) T {
 	v := *q.At(i)
 	for ; i > 0; i-- {
 		*q.At(i) = *q.At(i - 1)
 	}
-	q.Pop()
+	q.Drop()
 	return v
+}
+
+// RemoveAll takes out the items that match, and renumbers the rest.
+func (q *Queue[T]) RemoveAll(match func(*T) bool) {
+	for range q.Len() {
+		keep := !match(q.At(0))
+		if v := q.Pop(); keep {
+			q.Push(v)
+		}
+	}
 }
 
 // Index returns the place of the first item that matches, or -1.
 func (q *Queue[T]) Index(match func(*T) bool) int {
-	for i := range q.n {
+	for i := range q.Len() {
 		if match(q.At(i)) {
 			return i
 		}

@@ -33,7 +33,7 @@ func newDomain(t testing.TB) *Domain {
 func registrationsIn(d *Domain) (n int) {
 	for _, s := range pinned.snapshot() {
 		s.mu.Lock()
-		if _, ok := s.lookup(d); ok {
+		if s.lookup(d) != nil {
 			n++
 		}
 		s.mu.Unlock()

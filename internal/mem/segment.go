@@ -41,20 +41,21 @@ func (s *segment) publish(regs []registration) {
 	pinned.update(s, len(regs) > 0)
 }
 
-func (s *segment) lookup(d *Domain) (registration, bool) {
-	for _, reg := range s.registrations() {
-		if reg.domain == d {
-			return reg, true
+func (s *segment) lookup(d *Domain) *registration {
+	regs := s.registrations()
+	for i := range regs {
+		if regs[i].domain == d {
+			return &regs[i]
 		}
 	}
-	return registration{}, false
+	return nil
 }
 
 func (s *segment) register(d *Domain) (registration, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if reg, ok := s.lookup(d); ok {
-		return reg, nil
+	if reg := s.lookup(d); reg != nil {
+		return *reg, nil
 	}
 	regs := s.registrations()
 	// Joining first means that a Close of d either finds s, or is seen here.
@@ -81,8 +82,8 @@ func (s *segment) register(d *Domain) (registration, error) {
 func (s *segment) deregister(d *Domain) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	reg, ok := s.lookup(d)
-	if !ok {
+	reg := s.lookup(d)
+	if reg == nil {
 		return nil
 	}
 	err := reg.mr.Close()

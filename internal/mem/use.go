@@ -46,6 +46,27 @@ func (u *Use) Begin(r Local, writes bool) error {
 	return nil
 }
 
+// TryBegin is Begin and Key in one step, for the usual case: memory that is
+// registered in d already, with no abandoned request on it. Otherwise it reports
+// false and holds nothing. u must be inactive.
+func (u *Use) TryBegin(r *Local, writes bool, d *Domain) (key uint32, ok bool) {
+	b := r.b
+	if b == nil {
+		return 0, false
+	}
+	b.mu.Lock()
+	if b.gen.Load() == r.gen && b.abandoned == 0 && b.segment != nil && (!writes || !b.segment.readOnly) {
+		if reg := b.segment.lookup(d); reg != nil {
+			u.region, u.held, u.writes, u.list = *r, r.extent(), writes, &b.requests
+			b.requests.push(&u.node, u)
+			b.holders++
+			key, ok = reg.key, true
+		}
+	}
+	b.mu.Unlock()
+	return key, ok
+}
+
 // BeginLease holds r for a lease, and has Free tell onFree. A lease does not
 // conflict with requests, and Settle waits for it only after Free.
 func (u *Use) BeginLease(r Local, writes bool, onFree Revoker) error {
@@ -176,8 +197,8 @@ func (u *Use) registration(d *Domain) (registration, error) {
 	if s == nil {
 		return registration{}, nil
 	}
-	if reg, ok := s.lookup(d); ok {
-		return reg, nil
+	if reg := s.lookup(d); reg != nil {
+		return *reg, nil
 	}
 	return withRoomToPin(len(s.data), func() (registration, error) { return s.register(d) })
 }

@@ -2,53 +2,6 @@ package soft
 
 import "sync"
 
-// fifo is a queue that grows on demand. An element keeps its index, which
-// counts from the first one ever pushed; pointers last until the next push.
-type fifo[T any] struct {
-	ring       []T
-	head, tail uint64
-}
-
-func (f *fifo[T]) len() int { return int(f.tail - f.head) }
-
-func (f *fifo[T]) at(i uint64) *T { return &f.ring[i&uint64(len(f.ring)-1)] }
-
-func (f *fifo[T]) front() *T { return f.at(f.head) }
-
-// push adds a zero element.
-func (f *fifo[T]) push() *T {
-	if f.len() == len(f.ring) {
-		f.grow()
-	}
-	f.tail++
-	return f.at(f.tail - 1)
-}
-
-func (f *fifo[T]) grow() {
-	old := *f
-	f.ring = make([]T, max(4, 2*len(old.ring)))
-	for i := f.head; i < f.tail; i++ {
-		*f.at(i) = *old.at(i)
-	}
-}
-
-func (f *fifo[T]) pop() {
-	var zero T
-	*f.front() = zero
-	f.head++
-}
-
-// remove drops the elements that match, and renumbers the rest.
-func (f *fifo[T]) remove(match func(*T) bool) {
-	for range f.len() {
-		keep, v := !match(f.front()), *f.front()
-		f.pop()
-		if keep {
-			*f.push() = v
-		}
-	}
-}
-
 // bufferSize is the size of the pooled buffers that links read and write through.
 const bufferSize = 64 << 10
 

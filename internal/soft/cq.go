@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/cpu"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // slots counts a work queue's entries. One is free again only when a
@@ -19,8 +20,10 @@ type slots struct {
 	freed  atomic.Uint64
 }
 
+func (s *slots) full() bool { return s.posted-s.freed.Load() >= uint64(s.depth) }
+
 func (s *slots) take() bool {
-	if s.posted-s.freed.Load() >= uint64(s.depth) {
+	if s.full() {
 		return false
 	}
 	s.posted++
@@ -48,7 +51,7 @@ type completionQueue struct {
 	ready   atomic.Bool // Poll has something to report
 
 	mu      sync.Mutex
-	entries fifo[entry]
+	entries fifo.Queue[entry]
 	arming  arming
 	overran bool
 
@@ -73,13 +76,13 @@ func (cq *completionQueue) Depth() int { return cq.depth }
 // add appends a completion that frees n of s, and reports whether there was room.
 func (cq *completionQueue) add(c *driver.Completion, s *slots, n uint64, solicited bool) bool {
 	cq.mu.Lock()
-	if !cq.overran && cq.entries.len() == cq.depth {
+	if !cq.overran && cq.entries.Len() == cq.depth {
 		cq.overran = true
 		cq.device.events.put(driver.Event{Type: driver.EventCQError, CQ: cq})
 	}
 	ok := !cq.overran
 	if ok {
-		e := cq.entries.push()
+		e := cq.entries.Add()
 		e.Completion, e.slots, e.frees = *c, s, n
 	}
 	if !cq.ready.Load() {
@@ -125,16 +128,16 @@ func (cq *completionQueue) Poll(into []driver.Completion) (int, error) {
 func (cq *completionQueue) take(into []driver.Completion, n int) (int, error) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if cq.overran && cq.entries.len()+n == 0 {
+	if cq.overran && cq.entries.Len()+n == 0 {
 		return 0, errOverrun
 	}
-	for ; n < len(into) && cq.entries.len() > 0; n++ {
-		e := cq.entries.front()
+	for ; n < len(into) && cq.entries.Len() > 0; n++ {
+		e := cq.entries.At(0)
 		into[n] = e.Completion
 		e.slots.freed.Add(e.frees)
-		cq.entries.pop()
+		cq.entries.Drop()
 	}
-	if cq.entries.len() == 0 && !cq.overran {
+	if cq.entries.Len() == 0 && !cq.overran {
 		cq.ready.Store(false)
 	}
 	return n, nil
@@ -162,7 +165,7 @@ func (cq *completionQueue) Arm(solicitedOnly bool) error {
 func (cq *completionQueue) erase(qpn uint32) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	cq.entries.remove(func(e *entry) bool {
+	cq.entries.RemoveAll(func(e *entry) bool {
 		if e.QPN == qpn {
 			e.slots.freed.Add(e.frees)
 		}

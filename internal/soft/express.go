@@ -13,61 +13,38 @@ import (
 // maxExpress is the longest message that skips the send queue.
 const maxExpress = 4 << 10
 
-// canExpress reports whether sends may go straight into l's shared memory.
-func (q *queuePair) canExpress(l *Link) bool {
-	return l != nil && l.eager != nil && q.sq.len() == 0 && q.attr.State == driver.StateRTS &&
-		q.service == packet.RC && l.greeted && !l.failNext && !l.halted.Load()
-}
-
-// sendExpress carries out a leading run of reqs as one record, and returns its length.
-func (q *queuePair) sendExpress(l *Link, reqs []driver.SendRequest) int {
-	room := l.eager.room()
-	used, n := 0, 0
-	for ; n < len(reqs); n++ {
-		size := q.encodeExpress(room[used:], &reqs[n])
-		if size == 0 {
-			break
-		}
-		used += size
+// sendExpress puts s straight into l's shared memory, and reports whether it did.
+func (q *queuePair) sendExpress(l *Link, s *driver.SendRequest) bool {
+	if l.ring == nil || q.sq.Len() > 0 || q.attr.State != driver.StateRTS || q.service != packet.RC ||
+		!l.greeted || l.failNext || l.halted.Load() || q.sendSlots.full() ||
+		s.Op != driver.OpSend || s.Flags&driver.Solicited != 0 || len(s.SGEs) != 1 || q.capacity.SendSGE == 0 {
+		return false
 	}
-	if n == 0 {
-		return 0
+	sge := &s.SGEs[0]
+	if sge.Len > maxExpress || s.Flags&driver.Inline != 0 && int(sge.Len) > q.capacity.Inline {
+		return false
 	}
-	l.eager.publish(used)
-	q.via = l
-	for i := range n {
-		q.unreported++
-		if s := &reqs[i]; s.Flags&driver.Signaled != 0 &&
-			!q.report(&driver.Completion{ID: s.ID, QPN: q.number, Op: driver.DidSend, Bytes: uint32(lengthOf(s.SGEs))}) {
-			q.overran()
-		}
+	size := packet.BaseSize + int(sge.Len)
+	room := l.ring.RoomFor(size)
+	if room == nil {
+		return false
 	}
-	return n
-}
-
-// encodeExpress builds s's packet in room, and returns its size or 0.
-func (q *queuePair) encodeExpress(room []byte, s *driver.SendRequest) int {
-	length := lengthOf(s.SGEs)
-	if s.Op != driver.OpSend || s.Flags&driver.Solicited != 0 || len(s.SGEs) > q.capacity.SendSGE ||
-		length > maxExpress || packet.BaseSize+int(length) > len(room) ||
-		s.Flags&driver.Inline != 0 && int(length) > q.capacity.Inline {
-		return 0
+	src, ok := q.pin(*sge, localRead)
+	if !ok {
+		return false
 	}
-	size := packet.BaseSize
-	for _, sge := range s.SGEs {
-		src, ok := q.pin(sge, localRead)
-		if !ok {
-			return 0
-		}
-		size += dma(room[size:], src.bytes)
-		src.release()
+	packet.PutPlain(room, packet.Plain{Dest: q.attr.DestQPN, Source: q.number, PSN: q.attr.SendPSN, Len: sge.Len}, q.attempt)
+	dma(room[packet.BaseSize:], src.bytes)
+	crossWire()
+	l.ring.Commit(size)
+	src.release()
+	q.attr.SendPSN, q.via = nextPSN(q.attr.SendPSN), l
+	q.sendSlots.posted++
+	q.unreported++
+	if s.Flags&driver.Signaled != 0 && !q.report(&driver.Completion{ID: s.ID, QPN: q.number, Op: driver.DidSend, Bytes: sge.Len}) {
+		q.overran()
 	}
-	if !q.sendSlots.take() {
-		return 0
-	}
-	packet.PutPlain(room, packet.Plain{Dest: q.attr.DestQPN, Source: q.number, PSN: q.attr.SendPSN, Len: uint32(length)}, q.attempt)
-	q.attr.SendPSN = nextPSN(q.attr.SendPSN)
-	return size
+	return true
 }
 
 // receiveExpress delivers the packet at the start of b, and returns its size or 0.
@@ -79,14 +56,18 @@ func (l *Link) receiveExpress(b []byte) int {
 	q := l.find(p.Dest)
 	if q == nil || !l.attached || q.service != packet.RC || q.attr.State != driver.StateRTS ||
 		p.Source != q.attr.DestQPN || p.PSN != q.attr.RecvPSN ||
-		q.in.owner != nil || q.in.claimed || q.notReady || q.rq.receives.len() == 0 {
+		q.in.owner != nil || q.in.claimed || q.notReady || q.rq.receives.Len() == 0 {
 		return 0
 	}
-	r := q.rq.receives.front()
-	if r.sges != 1 || q.rq.sges.front().Len < p.Len {
+	r := q.rq.receives.At(0)
+	if r.sges != 1 {
 		return 0
 	}
-	dst, ok := q.pin(*q.rq.sges.front(), driver.LocalWrite)
+	sge := q.rq.sges.At(0)
+	if sge.Len < p.Len {
+		return 0
+	}
+	dst, ok := q.pin(*sge, driver.LocalWrite)
 	if !ok {
 		return 0
 	}
@@ -99,11 +80,11 @@ func (l *Link) receiveExpress(b []byte) int {
 	}
 	*c = driver.Completion{}
 	c.ID, c.QPN, c.SourceQPN, c.Op, c.Bytes = r.id, q.number, p.Source, driver.DidRecv, p.Len
-	q.rq.sges.pop()
-	q.rq.receives.pop()
+	q.rq.sges.Drop()
+	q.rq.receives.Drop()
 	q.attr.RecvPSN = nextPSN(p.PSN)
 	if c != &queued {
-		q.recvSlots.freed.Add(1)
+		q.recvSlots.posted-- // polled already; it is no SRQ's, so the link's lock guards it
 	} else if !q.recvCQ.add(c, q.recvSlots, 1, false) {
 		q.overran()
 	}

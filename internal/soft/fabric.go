@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // portGID identifies this process.
@@ -28,7 +29,7 @@ type network struct {
 
 	mu        sync.Mutex
 	loop      *Link
-	scheduled fifo[*Link]
+	scheduled fifo.Queue[*Link]
 	sockets   *sockets // while a device that needs them is open
 }
 
@@ -49,15 +50,15 @@ func fabricAddr(gid driver.GID) *net.UnixAddr {
 
 func (n *network) schedule(l *Link) {
 	if !l.listed.Swap(true) {
-		*n.scheduled.push() = l
+		*n.scheduled.Add() = l
 	}
 }
 
 // unlock sends what was queued under the lock, and lets go of it.
 func (n *network) unlock() {
-	for n.scheduled.len() > 0 {
-		l := *n.scheduled.front()
-		n.scheduled.pop()
+	for n.scheduled.Len() > 0 {
+		l := *n.scheduled.At(0)
+		n.scheduled.Drop()
 		l.listed.Store(false)
 		l.carrier.flush()
 	}

@@ -10,7 +10,9 @@ import (
 	"syscall"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/internal/soft/packet"
+	"github.com/verbena-rdma/verbena/internal/soft/ring"
 )
 
 // carrier moves a link's bytes. Except for close, its methods are called under the link's lock.
@@ -45,9 +47,6 @@ type polledCarrier interface {
 type eagerCarrier interface {
 	// fill is flush without waking the peer.
 	fill() int
-	// room returns where packets may be built, and publish sends the first n bytes of it.
-	room() []byte
-	publish(n int)
 	// borrow places the payload that h lends.
 	borrow(h *packet.Header)
 	// unwatch spares the peer the doorbell.
@@ -65,6 +64,7 @@ type Link struct {
 	carrier  carrier
 	polled   polledCarrier // the same, if it is one
 	eager    eagerCarrier  // likewise
+	ring     *ring.End     // of an eager carrier
 	fee      int           // for looking at its input
 	closing  sync.Once
 
@@ -87,7 +87,7 @@ type Link struct {
 	greeted    bool
 	ready      []*queuePair // that have something to send
 	touched    []*queuePair // that had a turn in the current batch
-	responses  fifo[response]
+	responses  fifo.Queue[response]
 	responding bool // they are in ready
 	out        batch
 	header     packet.Header // being sent

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // mailbox is a queue of events behind a descriptor.
@@ -12,7 +14,7 @@ type mailbox[T any] struct {
 	busy   atomic.Bool // its owner has work that is not an event
 
 	mu     sync.Mutex
-	queue  fifo[T]
+	queue  fifo.Queue[T]
 	raised bool
 }
 
@@ -23,7 +25,7 @@ func newMailbox[T any]() (*mailbox[T], error) {
 
 func (m *mailbox[T]) put(event T) {
 	m.mu.Lock()
-	*m.queue.push() = event
+	*m.queue.Add() = event
 	m.mu.Unlock()
 	m.wake()
 }
@@ -41,13 +43,13 @@ func (m *mailbox[T]) wake() {
 func (m *mailbox[T]) take() (event T, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.queue.len() == 0 {
+	if m.queue.Len() == 0 {
 		err = syscall.EAGAIN
 	} else {
-		event = *m.queue.front()
-		m.queue.pop()
+		event = *m.queue.At(0)
+		m.queue.Drop()
 	}
-	if m.raised && m.queue.len() == 0 && !m.busy.Load() {
+	if m.raised && m.queue.Len() == 0 && !m.busy.Load() {
 		m.raised = false
 		m.signal.clear()
 	}
@@ -58,5 +60,5 @@ func (m *mailbox[T]) take() (event T, err error) {
 func (m *mailbox[T]) withdraw(match func(*T) bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.queue.remove(match)
+	m.queue.RemoveAll(match)
 }

@@ -79,24 +79,31 @@ func (q *queuePair) PostRecv(reqs []driver.RecvRequest) (int, error) {
 
 func (q *queuePair) PostSend(reqs []driver.SendRequest) (n int, err error) {
 	l := q.lock()
-	defer unlock(l)
+	if l == nil || len(reqs) != 1 || !q.sendExpress(l, &reqs[0]) {
+		defer unlock(l)
+		return q.postQueued(l, reqs)
+	}
+	if l.hot && !l.ring.Bell {
+		l.mu.Unlock() // it has left nothing to flush
+	} else {
+		l.unlock()
+	}
+	return 1, nil
+}
+
+func (q *queuePair) postQueued(l *Link, reqs []driver.SendRequest) (n int, err error) {
 	if q.attr.State < driver.StateRTS || q.kind == driver.DCTarget {
 		return 0, errNotSending
 	}
-	if q.canExpress(l) {
-		if n = q.sendExpress(l, reqs); n == len(reqs) {
-			return n, nil
-		}
-	}
-	first := q.sq.tail
+	first := q.sq.Tail()
 	for ; n < len(reqs); n++ {
 		if err = q.enqueue(&reqs[n]); err != nil {
 			break
 		}
 	}
-	if l != nil && l.failNext && q.sq.tail > first {
+	if l != nil && l.failNext && q.sq.Tail() > first {
 		l.failNext = false
-		q.sq.at(first).status = driver.LocalQPError
+		q.sq.Numbered(first).status = driver.LocalQPError
 	}
 	switch {
 	case q.attr.State >= driver.StateSQError:
@@ -168,7 +175,7 @@ func (q *queuePair) enqueue(s *driver.SendRequest) error {
 	if !q.sendSlots.take() {
 		return errSendQueueFull
 	}
-	r := q.sq.push()
+	r := q.sq.Add()
 	q.describe(r, s, length)
 	if w != nil {
 		r.window, r.imm = w, parent.key()
@@ -184,10 +191,10 @@ func (q *queuePair) enqueue(s *driver.SendRequest) error {
 func (q *queuePair) describe(r *request, s *driver.SendRequest, length uint64) {
 	r.id, r.op, r.flags, r.length = s.ID, s.Op, s.Flags, uint32(length)
 	r.addr, r.key, r.imm, r.operand, r.swap = s.RemoteAddr, s.RemoteKey, s.Imm, s.CompareAdd, s.Swap
-	r.dest, r.firstSGE = q.attr.DestQPN, q.sges.tail
+	r.dest, r.firstSGE = q.attr.DestQPN, q.sges.Tail()
 	for _, sge := range s.SGEs {
 		if sge.Len > 0 {
-			*q.sges.push() = sge
+			*q.sges.Add() = sge
 			r.sges++
 		}
 	}
@@ -218,8 +225,8 @@ func (q *queuePair) routeKey(to *driver.Destination) uint64 {
 
 // stashInline copies the bytes of the inline requests from index i on.
 func (q *queuePair) stashInline(i uint64) {
-	for ; i < q.sq.tail; i++ {
-		r := q.sq.at(i)
+	for ; i < q.sq.Tail(); i++ {
+		r := q.sq.Numbered(i)
 		if r.flags&driver.Inline == 0 || r.length == 0 {
 			continue
 		}

@@ -6,14 +6,15 @@ import (
 	"syscall"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // recvQueue holds posted receives.
 type recvQueue struct {
 	slots    slots
 	maxSGE   int
-	receives fifo[receive]
-	sges     fifo[driver.SGE]
+	receives fifo.Queue[receive]
+	sges     fifo.Queue[driver.SGE]
 }
 
 type receive struct {
@@ -35,9 +36,9 @@ func (rq *recvQueue) post(reqs []driver.RecvRequest) (int, error) {
 		if !rq.slots.take() {
 			return i, errRecvQueueFull
 		}
-		*rq.receives.push() = receive{r.ID, len(r.SGEs)}
+		*rq.receives.Add() = receive{r.ID, len(r.SGEs)}
 		for _, s := range r.SGEs {
-			*rq.sges.push() = s
+			*rq.sges.Add() = s
 		}
 	}
 	return len(reqs), nil
@@ -45,16 +46,16 @@ func (rq *recvQueue) post(reqs []driver.RecvRequest) (int, error) {
 
 // claim moves the oldest receive to in.
 func (rq *recvQueue) claim(in *inbound) bool {
-	if rq.receives.len() == 0 {
+	if rq.receives.Len() == 0 {
 		return false
 	}
-	r := rq.receives.front()
+	r := rq.receives.At(0)
 	in.claimed, in.id, in.sges = true, r.id, in.sges[:0]
 	for range r.sges {
-		in.sges = append(in.sges, *rq.sges.front())
-		rq.sges.pop()
+		in.sges = append(in.sges, *rq.sges.At(0))
+		rq.sges.Drop()
 	}
-	rq.receives.pop()
+	rq.receives.Drop()
 	return true
 }
 
@@ -99,7 +100,7 @@ func (s *sharedQueue) claim(in *inbound) bool {
 	if !s.queue.claim(in) {
 		return false
 	}
-	if s.queue.receives.len() < s.limit {
+	if s.queue.receives.Len() < s.limit {
 		s.limit = 0
 		s.domain.device.events.put(driver.Event{Type: driver.EventSRQLimit, SRQ: s})
 	}

@@ -5,14 +5,15 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
 // requester is the sending half of a queue pair.
 type requester struct {
 	sendSlots slots
-	sq        fifo[request]
-	sges      fifo[driver.SGE]
+	sq        fifo.Queue[request]
+	sges      fifo.Queue[driver.SGE]
 	stash     stash
 
 	// Indices into sq: head <= unanswered <= next <= tail.
@@ -78,8 +79,8 @@ func (q *queuePair) linkFor(r *request) *Link {
 // it may go now. A caller that holds pins passes false for local, and is then
 // given local requests too.
 func (q *queuePair) advance(local bool) *request {
-	for ; q.next < q.sq.tail; q.next++ {
-		r := q.sq.at(q.next)
+	for ; q.next < q.sq.Tail(); q.next++ {
+		r := q.sq.Numbered(q.next)
 		if q.mustWait(r) {
 			return nil
 		}
@@ -124,10 +125,10 @@ func (q *queuePair) retire() {
 	if !q.retireSuccesses() {
 		q.overran()
 	}
-	if q.sq.len() == 0 {
+	if q.sq.Len() == 0 {
 		return
 	}
-	switch status := q.sq.front().status; {
+	switch status := q.sq.At(0).status; {
 	case status == driver.Success:
 	case q.service.Reliable():
 		q.fail(status)
@@ -141,8 +142,8 @@ func (q *queuePair) retire() {
 // retireSuccesses reports whether the completion queue had room.
 func (q *queuePair) retireSuccesses() bool {
 	ok := true
-	for q.sq.len() > 0 {
-		r := q.sq.front()
+	for q.sq.Len() > 0 {
+		r := q.sq.At(0)
 		if !r.done || r.status != driver.Success || r.until != 0 && r.until > q.via.freed.Load() {
 			break
 		}
@@ -162,21 +163,23 @@ func (q *queuePair) report(c *driver.Completion) bool {
 }
 
 func (q *queuePair) popRequest() {
-	r := q.sq.front()
-	q.sges.head += uint64(r.sges)
+	r := q.sq.At(0)
+	for range r.sges {
+		q.sges.Drop()
+	}
 	if r.stashed {
 		q.stash.drop(int(r.length))
 	}
-	q.sq.pop()
-	q.unanswered, q.next = max(q.unanswered, q.sq.head), max(q.next, q.sq.head)
+	q.sq.Drop()
+	q.unanswered, q.next = max(q.unanswered, q.sq.Head()), max(q.next, q.sq.Head())
 }
 
 // flushSends ends every request; the oldest unfinished one gets status.
 func (q *queuePair) flushSends(status driver.Status) {
 	q.retireSuccesses()
-	for ; q.sq.len() > 0; status = driver.Flushed {
+	for ; q.sq.Len() > 0; status = driver.Flushed {
 		q.unreported++
-		q.report(&driver.Completion{ID: q.sq.front().id, QPN: q.number, Status: status})
+		q.report(&driver.Completion{ID: q.sq.At(0).id, QPN: q.number, Status: status})
 		q.popRequest()
 	}
 	q.rewind()
@@ -193,7 +196,7 @@ func (q *queuePair) rewind() {
 }
 
 func (q *queuePair) resetRequester() {
-	for q.sq.len() > 0 {
+	for q.sq.Len() > 0 {
 		q.popRequest()
 	}
 	q.rewind()
@@ -228,7 +231,7 @@ func (q *queuePair) answer(l *Link, h *packet.Header) *landing {
 // acknowledge marks requests up to psn as done. Only its data ends a read.
 func (q *queuePair) acknowledge(psn uint32) {
 	for ; q.unanswered < q.next; q.unanswered++ {
-		r := q.sq.at(q.unanswered)
+		r := q.sq.Numbered(q.unanswered)
 		if psnAfter(r.psn, psn) || r.kind().Fetches() {
 			return
 		}
@@ -239,14 +242,14 @@ func (q *queuePair) acknowledge(psn uint32) {
 
 func (q *queuePair) fetchInto(l *Link, h *packet.Header) *landing {
 	q.acknowledge(previousPSN(h.PSN))
-	if q.unanswered == q.next || q.sq.at(q.unanswered).psn != h.PSN || !q.sq.at(q.unanswered).kind().Fetches() {
+	if q.unanswered == q.next || q.sq.Numbered(q.unanswered).psn != h.PSN || !q.sq.Numbered(q.unanswered).kind().Fetches() {
 		l.breach("data that no read asked for")
 		return nil
 	}
-	if r := q.sq.at(q.unanswered); q.fetched.owner == nil {
+	if r := q.sq.Numbered(q.unanswered); q.fetched.owner == nil {
 		q.fetchSGEs = q.fetchSGEs[:0]
 		for i := range uint64(r.sges) {
-			q.fetchSGEs = append(q.fetchSGEs, *q.sges.at(r.firstSGE + i))
+			q.fetchSGEs = append(q.fetchSGEs, *q.sges.Numbered(r.firstSGE + i))
 		}
 		q.fetched = landing{owner: l, q: q, rest: q.fetchSGEs, left: r.length, need: driver.LocalWrite}
 	}
@@ -255,7 +258,7 @@ func (q *queuePair) fetchInto(l *Link, h *packet.Header) *landing {
 
 // fetchEnded is called when the last byte of a read or an atomic has landed.
 func (q *queuePair) fetchEnded() {
-	q.sq.at(q.unanswered).done = true
+	q.sq.Numbered(q.unanswered).done = true
 	q.unanswered++
 	q.fetching--
 	q.retries, q.rnrRetries = 0, 0

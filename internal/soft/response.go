@@ -29,7 +29,7 @@ const (
 
 // respond queues an answer to h. It returns nil if the link is broken.
 func (l *Link) respond(h *packet.Header, kind packet.Kind) *response {
-	if n := l.responses.len(); n >= maxFabricResponses || l.attached && n >= maxResponses {
+	if n := l.responses.Len(); n >= maxFabricResponses || l.attached && n >= maxResponses {
 		l.breach("too many requests whose answers it does not read")
 	}
 	if l.err != nil {
@@ -39,7 +39,7 @@ func (l *Link) respond(h *packet.Header, kind packet.Kind) *response {
 		l.responding = true
 		l.schedule(nil)
 	}
-	r := l.responses.push()
+	r := l.responses.Add()
 	r.kind, r.service, r.attempt, r.dest, r.source, r.psn = kind, h.Service, h.Attempt, h.Source, h.Dest, h.PSN
 	return r
 }
@@ -49,12 +49,12 @@ func (l *Link) ack(q *queuePair, h *packet.Header, psn uint32) {
 	if !q.service.Reliable() {
 		return
 	}
-	if q.service == packet.RC && q.ackOn == l && q.ackAt >= l.responses.head && l.err == nil {
-		r := l.responses.at(q.ackAt)
+	if q.service == packet.RC && q.ackOn == l && q.ackAt >= l.responses.Head() && l.err == nil {
+		r := l.responses.Numbered(q.ackAt)
 		r.psn, r.attempt = psn, h.Attempt
 	} else if r := l.respond(h, packet.Ack); r != nil {
 		r.psn = psn
-		q.ackOn, q.ackAt = l, l.responses.tail-1
+		q.ackOn, q.ackAt = l, l.responses.Tail()-1
 	}
 }
 
@@ -64,8 +64,8 @@ func (l *Link) nak(h *packet.Header, code packet.Code) {
 	if !h.Service.Reliable() {
 		return
 	}
-	if l.responses.len() > 0 {
-		if last := l.responses.at(l.responses.tail - 1); last.kind == packet.Nak && last.dest == h.Source && last.attempt == h.Attempt {
+	if l.responses.Len() > 0 {
+		if last := l.responses.Numbered(l.responses.Tail() - 1); last.kind == packet.Nak && last.dest == h.Source && last.attempt == h.Attempt {
 			return
 		}
 	}

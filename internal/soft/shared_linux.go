@@ -27,17 +27,10 @@ type shared struct {
 func attachShared(memory []byte, creator bool, fd, pid int) *Link {
 	return newAttached(func(l *Link) carrier {
 		s := &shared{link: l, ring: ring.New(memory, creator), memory: memory, fd: fd}
-		s.pid, l.fee, l.out.lendMin = pid, 1, sharedLendMin
+		s.pid, l.ring, l.fee, l.out.lendMin = pid, s.ring, 1, sharedLendMin
 		s.ring.SetProof(addressOf(proof()[:]), wordAt(proof()[:]).Load())
 		return s
 	})
-}
-
-func (s *shared) room() []byte { return s.ring.Room() }
-
-func (s *shared) publish(n int) {
-	crossWire()
-	s.ring.Publish(n)
 }
 
 func (s *shared) fill() (total int) {
@@ -54,7 +47,8 @@ func (s *shared) fill() (total int) {
 		l.gather(room)
 		n := len(l.out.bytes)
 		if n > 0 {
-			s.publish(n)
+			crossWire()
+			s.ring.Publish(n)
 		}
 		if l.out.lender == nil && n >= sharedLendMin/2 && s.probed {
 			s.ring.Widen() // bulk data has no other way

@@ -88,9 +88,9 @@ func (l *Link) gather(room []byte) {
 // turn lets q send until the batch has that size, and reports whether it has more.
 func (l *Link) turn(q *queuePair, size int) bool {
 	if q == nil {
-		for l.responses.len() > 0 && l.out.size() < size && !l.out.full() && l.emitResponse() {
+		for l.responses.Len() > 0 && l.out.size() < size && !l.out.full() && l.emitResponse() {
 		}
-		l.responding = l.responses.len() > 0
+		l.responding = l.responses.Len() > 0
 		return l.responding
 	}
 	l.touched = append(l.touched, q)
@@ -122,7 +122,7 @@ func (l *Link) gathered() {
 // source returns the rest of the SGE that holds byte off of r, and its index.
 func (q *queuePair) source(r *request, off uint32) (driver.SGE, uint64) {
 	for i := r.firstSGE; ; i++ {
-		s := *q.sges.at(i)
+		s := *q.sges.Numbered(i)
 		if off < s.Len {
 			return skip(s, off), i
 		}
@@ -166,8 +166,8 @@ func (q *queuePair) nextChunk(b *batch, r *request) (n uint32, lent bool) {
 	if b.lends(s.Len) {
 		return min(s.Len, b.lender.lendable()), true
 	}
-	for n = s.Len; n < left && !b.lends(q.sges.at(i+1).Len); i++ {
-		n += q.sges.at(i + 1).Len
+	for n = s.Len; n < left && !b.lends(q.sges.Numbered(i+1).Len); i++ {
+		n += q.sges.Numbered(i + 1).Len
 	}
 	return min(n, b.payloadRoom()), false
 }
@@ -246,7 +246,7 @@ func (q *queuePair) transmitted(l *Link, r *request) {
 
 // emitResponse adds a packet of the oldest response, and reports false if it must wait.
 func (l *Link) emitResponse() bool {
-	b, r, h := &l.out, l.responses.front(), &l.header
+	b, r, h := &l.out, l.responses.At(0), &l.header
 	*h = packet.Header{
 		Kind: r.kind, Code: r.code, Service: r.service, Attempt: r.attempt,
 		Dest: r.dest, Source: r.source, PSN: r.psn,
@@ -269,7 +269,7 @@ func (l *Link) emitResponse() bool {
 	if alive {
 		r.q.serving--
 	}
-	l.responses.pop()
+	l.responses.Drop()
 	return true
 }
 

@@ -123,10 +123,20 @@ func (k Kind) DataOffset() int {
 	return HeaderSize + int(l.id+l.size) + int(min(l.verdicts, 1))
 }
 
+// PutHeader writes what every frame starts with, which is all that a Message has before its Data.
+func PutHeader(b []byte, k Kind, r Returns) {
+	le.PutUint64(b, uint64(k)|uint64(r.Slots)<<8|uint64(r.Messages)<<16|uint64(r.Bytes)<<32)
+}
+
+// Header reads the start of a frame that has at least HeaderSize bytes.
+func Header(b []byte) (Kind, Returns) {
+	word := le.Uint64(b)
+	return Kind(word), Returns{uint8(word >> 8), uint16(word >> 16), uint32(word >> 32)}
+}
+
 // PutHead writes all of f but its Data at the start of b.
 func (f *Frame) PutHead(b []byte) {
-	r := f.Returns
-	le.PutUint64(b, uint64(f.Kind)|uint64(r.Slots)<<8|uint64(r.Messages)<<16|uint64(r.Bytes)<<32)
+	PutHeader(b, f.Kind, f.Returns)
 	l := &layouts[f.Kind]
 	b = b[HeaderSize:]
 	if l.id > 0 {
@@ -149,7 +159,8 @@ func (f *Frame) Decode(b []byte) error {
 	if len(b) < HeaderSize {
 		return fmt.Errorf("a frame of %d bytes has no header", len(b))
 	}
-	*f = Frame{Kind: Kind(b[0]), Returns: Returns{b[1], le.Uint16(b[2:]), le.Uint32(b[4:])}}
+	*f = Frame{}
+	f.Kind, f.Returns = Header(b)
 	if f.Kind == 0 || f.Kind >= endOfKinds {
 		return fmt.Errorf("frame kind %d is unknown", f.Kind)
 	}

@@ -156,10 +156,31 @@ func (e *End) room() []byte {
 
 // Publish sends the first n bytes of what Room returned; n is not 0.
 func (e *End) Publish(n int) {
-	c, at := &e.out[e.produced%cells], 0
 	if n <= cellRoom {
-		copy(c.bytes[:], e.outArea[e.at:e.at+n])
-	} else {
+		copy(e.out[e.produced%cells].bytes[:], e.outArea[e.at:e.at+n])
+	}
+	e.Commit(n)
+}
+
+// RoomFor is Room for a record of exactly n bytes, which Commit then sends with no further copy.
+func (e *End) RoomFor(n int) []byte {
+	if n <= cellRoom && e.produced-e.freed < cells {
+		return e.out[e.produced%cells].bytes[:n]
+	}
+	switch room := e.Room(); {
+	case len(room) < n:
+		return nil
+	case n <= cellRoom:
+		return e.out[e.produced%cells].bytes[:n]
+	default:
+		return room[:n]
+	}
+}
+
+// Commit sends the n bytes that RoomFor returned; n is not 0.
+func (e *End) Commit(n int) {
+	c, at := &e.out[e.produced%cells], 0
+	if n > cellRoom {
 		e.long[e.newest%cells] = longRecord{uint32(e.produced), uint32(e.at)}
 		e.newest++
 		at, e.at = e.at, e.at+(n+lineSize-1)&^(lineSize-1)
