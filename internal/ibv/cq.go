@@ -50,12 +50,12 @@ func (ch *channel) Close() error {
 }
 
 type cq struct {
-	dev       *device
-	addr      uintptr
-	pollFrame frame
-	armFrame  frame
-	entries   array[cWC]
-	counted   counted
+	dev      *device
+	addr     uintptr
+	poller   caller
+	armFrame frame
+	entries  array[cWC]
+	counted  counted
 }
 
 func (d *device) NewCQ(depth int, ch driver.Channel) (driver.CQ, error) {
@@ -69,7 +69,7 @@ func (d *device) NewCQ(depth int, ch driver.Channel) (driver.CQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := &cq{dev: d, addr: addr}
+	q := &cq{dev: d, addr: addr, poller: caller{stack: d.stacks.next()}}
 	d.remember(addr, driver.Event{CQ: q})
 	return q, nil
 }
@@ -83,7 +83,7 @@ func (q *cq) Poll(into []driver.Completion) (int, error) {
 	if err := q.entries.reserve(len(into)); err != nil {
 		return 0, err
 	}
-	n := cInt(q.pollFrame.call(q.dev.c.ops.pollCq, q.addr, uintptr(len(into)), q.entries.address(0)))
+	n := cInt(q.poller.call(q.dev.c.ops.pollCq, q.addr, uintptr(len(into)), q.entries.address(0)))
 	if n < 0 {
 		return 0, syscall.EIO // the number is the provider's own, not an errno
 	}

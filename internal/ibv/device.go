@@ -76,6 +76,7 @@ type device struct {
 	addr    uintptr
 	limits  *cDeviceAttr
 	vectors atomic.Uint32
+	stacks  stacks
 	spacer  uintptr // a CQ that is never used; see coverBadOffset
 
 	mu       sync.Mutex
@@ -104,6 +105,10 @@ func Open(name string) (driver.Device, error) {
 	}
 	d.c, d.limits = at[cContext](d.addr), new(cDeviceAttr)
 	err = do(verbs.queryDevice, d.addr, uintptr(unsafe.Pointer(d.limits)))
+	// A post to siw transmits, which can take milliseconds.
+	if err == nil && canCallDirectly && d.limits.vendorID != driver.VendorSoftIWARP {
+		err = d.stacks.open()
+	}
 	if err := errors.Join(err, unix.SetNonblock(d.EventFD(), true), d.event.reserve(1), d.coverBadOffset()); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
@@ -269,5 +274,5 @@ func (d *device) Close() error {
 	if d.spacer != 0 {
 		err = do(verbs.destroyCQ, d.spacer)
 	}
-	return errors.Join(err, do(verbs.closeDevice, d.addr))
+	return errors.Join(err, do(verbs.closeDevice, d.addr), d.stacks.close())
 }

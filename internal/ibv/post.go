@@ -12,10 +12,10 @@ import (
 
 // chain is the space in which a list of work requests is built.
 type chain[WR any] struct {
-	frame frame
-	wrs   array[WR]
-	sges  array[driver.SGE]
-	bad   array[uintptr] // where the provider names the request that it refused
+	caller
+	wrs  array[WR]
+	sges array[driver.SGE]
+	bad  array[uintptr] // where the provider names the request that it refused
 }
 
 func (c *chain[WR]) reserve(requests, sges int) error {
@@ -35,7 +35,7 @@ func (c *chain[WR]) reserve(requests, sges int) error {
 func (c *chain[WR]) post(fn, queue uintptr, n int) (int, error) {
 	bad := &c.bad.items[0]
 	*bad = 0
-	r := c.frame.call(fn, queue, c.wrs.address(0), addressOf(bad))
+	r := c.call(fn, queue, c.wrs.address(0), addressOf(bad))
 	switch {
 	case *bad == 0: // all are queued, even if the doorbell then failed
 		return n, status(r)

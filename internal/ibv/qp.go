@@ -36,6 +36,8 @@ func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 		attr.srq = shared.addr
 	}
 	q := &qp{dev: p.dev, kind: cfg.Type}
+	q.sends.stack = p.dev.stacks.next()
+	q.recvs.stack = q.sends.stack
 	var err error
 	if cfg.Type == driver.DCInitiator || cfg.Type == driver.DCTarget {
 		q.addr, err = p.createDC(attr, cfg)

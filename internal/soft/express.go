@@ -35,7 +35,7 @@ func (q *queuePair) sendExpress(l *Link, s *driver.SendRequest) bool {
 	}
 	packet.PutPlain(room, packet.Plain{Dest: q.attr.DestQPN, Source: q.number, PSN: q.attr.SendPSN, Len: sge.Len}, q.attempt)
 	dma(room[packet.BaseSize:], src.bytes)
-	crossWire()
+	driver.CrossWire()
 	l.ring.Commit(size)
 	src.release()
 	q.attr.SendPSN, q.via = nextPSN(q.attr.SendPSN), l

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/soft/ring"
 )
 
@@ -47,7 +48,7 @@ func (s *shared) fill() (total int) {
 		l.gather(room)
 		n := len(l.out.bytes)
 		if n > 0 {
-			crossWire()
+			driver.CrossWire()
 			s.ring.Publish(n)
 		}
 		if l.out.lender == nil && n >= sharedLendMin/2 && s.probed {
@@ -101,7 +102,7 @@ func (s *shared) receive(*channel) (total int) {
 		if !s.probed {
 			s.probe()
 		}
-		crossWire()
+		driver.CrossWire()
 		l.parse(record)
 		s.ring.Consume(record)
 		total += len(record) + s.borrowed

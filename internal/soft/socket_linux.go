@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
@@ -138,7 +139,7 @@ func (s *socket) flush() (total int) {
 
 // write makes one system call. Afterwards, no registered memory is in use.
 func (s *socket) write() (n int, errno syscall.Errno) {
-	crossWire()
+	driver.CrossWire()
 	if len(s.lent) > 0 {
 		n, errno = s.writeLent()
 	} else if len(s.rest) > 0 {
@@ -241,7 +242,7 @@ func (s *socket) readPayload(buf []byte) (int, bool) {
 // in buf. It unlocks the link, and reports whether that still works.
 func (s *socket) took(n int, errno syscall.Errno, placed int, buf []byte) bool {
 	l := s.link
-	crossWire()
+	driver.CrossWire()
 	l.received.Add(uint64(n))
 	if placed > 0 {
 		l.landed(uint32(placed))

@@ -1,0 +1,6 @@
+//go:build !race
+
+package driver
+
+// CrossWire matters only to the race detector.
+func CrossWire() {}
