@@ -75,6 +75,7 @@ func (c *Conn) newRequest(op driver.Opcode) *request {
 	}
 	r.op, r.stage, r.size, r.cursor, r.source, r.outcome = op, fresh, 0, cursor{}, 0, outcome{}
 	r.signal.Reset()
+	r.signal.OneSided = op != driver.OpSend && c.link == nil
 	return r
 }
 
@@ -178,6 +179,7 @@ func (c *Conn) enlist(r *request) {
 // detach has r report to a future instead of its caller.
 func (c *Conn) detach(r *request) *engine.Future {
 	r.future, r.orphan = c.member.NewFuture(&c.mu, r), true
+	r.future.OneSided = r.signal.OneSided
 	return r.future
 }
 

@@ -28,6 +28,8 @@ type Request interface {
 // Future is the outcome of one request. It has no lock of its own, but shares
 // that of whoever resolves it.
 type Future struct {
+	OneSided bool // as in Signal
+
 	resolved atomic.Bool
 	bytes    int
 	err      error
@@ -108,6 +110,7 @@ func (f *Future) await(ctx context.Context) error {
 	s, _ := signals.Get().(*Signal)
 	defer signals.Put(s)
 	s.Reset()
+	s.OneSided = f.OneSided
 
 	f.mu.Lock()
 	switch {

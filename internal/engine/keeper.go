@@ -6,9 +6,10 @@ import (
 )
 
 const (
-	// A lazy group's tick starts at this, and grows to maxTicks times as much.
-	usualTick = time.Millisecond
-	maxTicks  = 4
+	// A lazy group's tick starts as long as this many spins, which is usually a
+	// millisecond, and grows to maxTicks times as much.
+	spinsPerTick = 5
+	maxTicks     = 4
 
 	// How many quick returns in a row make the group lazy. The number doubles
 	// each time that laziness turns out to have kept work waiting.
@@ -120,7 +121,7 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		ticked          bool
 		watched         <-chan struct{} // a context whose end was passed on already
 	)
-	minTick := max(usualTick, g.briefly)
+	minTick := spinsPerTick * g.briefly
 	for period := minTick; ; {
 		visits := g.visits.Load() - seen
 		seen += visits

@@ -13,6 +13,10 @@ const (
 // Signal is what one goroutine waits for. It lives in a preallocated slot, and
 // is used again after Reset.
 type Signal struct {
+	// OneSided says that a device will answer with no help from the peer's
+	// process, so a spinner has no reason to offer that its core.
+	OneSided bool
+
 	state atomic.Uint32
 	wake  chan struct{}
 

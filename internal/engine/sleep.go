@@ -55,7 +55,7 @@ func (g *Group) sleep(s *Signal, done <-chan struct{}) {
 		err = g.cq.Arm()
 	}
 	// Arming ignores whatever arrived since the last poll.
-	if err == nil && !g.pollUntilEmpty(s, done) && !g.nap(s) {
+	if err == nil && !g.pollUntilEmpty(s, done) && !g.nap() {
 		err = g.sleepInNetpoller(s)
 	}
 	if err != nil {
@@ -81,11 +81,10 @@ func (g *Group) pollUntilEmpty(s *Signal, done <-chan struct{}) bool {
 // nap blocks the thread itself on the channel, briefly, and reports whether an
 // event came. That wakes as quickly as C does, where the netpoller wakes
 // several threads; but it keeps its processor, so it is only for an idle process.
-func (g *Group) nap(s *Signal) bool {
+func (g *Group) nap() bool {
 	if g.naps.skip() || g.gauge.Runnable() > 0 || runtime.GOMAXPROCS(0) == 1 {
 		return false
 	}
-	g.renewSlice(s, &g.gauge)
 	if !waitReadable(g.fd, g.briefly) {
 		g.naps.failed()
 		return false

@@ -12,9 +12,13 @@ import (
 const (
 	usualSpin   = 200 * time.Microsecond
 	longestSpin = 5 * time.Millisecond
-	// A look at the clock and the scheduler costs several polls. A slow machine
-	// makes fewer between looks, so that it yields its core as promptly.
-	usualPollsPerLook = 32
+
+	// A look at the clock costs a poll or two, a pause, in which the spinner offers
+	// its core to other threads, a dozen, and so does a look at Go's run queues.
+	pollsPerLook   = 16
+	pausesPerSpin  = 512
+	shortestPause  = 2 * time.Microsecond // between pauses
+	pausesPerGauge = 16
 )
 
 // briefly is how long a waiter polls without result before it sleeps. It must
@@ -34,11 +38,10 @@ var briefly = sync.OnceValue(func() time.Duration {
 
 // spinner is the record of how well spinning has paid.
 type spinner struct {
-	briefly      time.Duration
-	pollsPerLook int
-	spins        backoff
-	renewed      atomic.Int64 // when renewSlice last yielded
-	crowded      atomic.Bool  // at the last look, other goroutines needed a processor
+	briefly       time.Duration
+	betweenPauses time.Duration
+	spins         backoff
+	crowded       atomic.Bool // at the last look, other goroutines needed a processor
 
 	waiterGauge, keeperGauge Gauge
 }
@@ -65,15 +68,9 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 	if !forever && g.spins.skip() {
 		return
 	}
-	gauge := &g.waiterGauge
-	if isKeeper {
-		gauge = &g.keeperGauge
-	}
-	g.renewSlice(s, gauge)
-	var deadline time.Duration
-	pollsPerLook := g.pollsPerLook
-	polls := pollsPerLook
-	if g.crowded.Load() {
+	var deadline, nextPause time.Duration
+	polls, pauses, crowded := pollsPerLook, 0, g.crowded.Load()
+	if crowded {
 		polls = 1
 	}
 	for activity := g.activity.Load(); ; polls = pollsPerLook {
@@ -91,42 +88,44 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		if ended(done) || g.stopped.Load() || !isKeeper && g.outranked(s) {
 			return
 		}
-		switch moved := g.activity.Load(); {
+		t, moved := now(), g.activity.Load()
+		mayBeCrowded := crowded || found // a completion may have woken a goroutine
+		switch {
 		case deadline == 0:
-			activity, deadline = moved, now()+g.briefly
+			activity, deadline, nextPause = moved, t+g.briefly, t+g.betweenPauses
 		case found || moved != activity:
 			g.spins.paid()
-			activity, deadline = moved, now()+g.briefly
-		case !forever && now() > deadline:
+			activity, deadline, mayBeCrowded = moved, t+g.briefly, true
+		case !forever && t > deadline:
 			g.spins.failed()
 			return
-		default:
-			yieldThread()
+		case t > nextPause:
+			if !s.OneSided {
+				yieldThread()
+			}
+			mayBeCrowded = mayBeCrowded || pauses%pausesPerGauge == 0
+			nextPause, pauses = now()+g.betweenPauses, pauses+1
 		}
-		crowded := gauge.Runnable() > 0
-		if crowded != g.crowded.Load() {
-			g.crowded.Store(crowded)
-		}
-		if crowded {
-			runtime.Gosched()
+		if mayBeCrowded {
+			crowded = g.giveWay(isKeeper)
 		}
 	}
 }
 
-// renewSlice passes through the scheduler before the goroutine's time slice ends,
-// if that costs nobody anything. A waiter that never blocks is otherwise caught
-// inside a C call and loses its processor, and the runtime's monitor thread then
-// wakes every 20 µs for a while.
-func (g *Group) renewSlice(s *Signal, gauge *Gauge) {
-	const waitsPerLook, interval = 8, 4 * time.Millisecond
-	if s.ticket%waitsPerLook != 0 {
-		return
+// giveWay lets other goroutines run, and reports whether any was waiting to.
+func (g *Group) giveWay(isKeeper bool) bool {
+	gauge := &g.waiterGauge
+	if isKeeper {
+		gauge = &g.keeperGauge
 	}
-	if t := now(); t-time.Duration(g.renewed.Load()) > interval {
-		if g.renewed.Store(int64(t)); gauge.Runnable() == 0 {
-			runtime.Gosched()
-		}
+	crowded := gauge.Runnable() > 0
+	if crowded != g.crowded.Load() {
+		g.crowded.Store(crowded)
 	}
+	if crowded {
+		runtime.Gosched()
+	}
+	return crowded
 }
 
 // backoff makes something that keeps failing ever rarer: after n failures in a
