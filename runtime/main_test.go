@@ -1,9 +1,7 @@
 package runtime_test
 
 import (
-	"bytes"
 	"errors"
-	"strings"
 	"testing"
 
 	"github.com/verbena-rdma/verbena/internal/testenv"
@@ -17,7 +15,11 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 var (
 	check      = testenv.Check
 	wantError  = testenv.WantError
+	wantText   = testenv.WantText
+	wantClosed = testenv.WantClosed
 	eventually = testenv.Eventually
+	newRuntime = testenv.NewRuntime
+	listen     = testenv.Listen
 	pattern    = testenv.Pattern
 	region     = testenv.Region
 )
@@ -39,21 +41,6 @@ func eachFaultyPair(t *testing.T, test func(t *testing.T, a, b rdmatest.End)) {
 		a, b := rdmatest.Pair(t, cfg)
 		test(t, a, b)
 	})
-}
-
-func newRuntime(t testing.TB, cfg runtime.Config) *runtime.Runtime {
-	t.Helper()
-	rt, err := runtime.New(cfg)
-	check(t, err)
-	t.Cleanup(func() { _ = rt.Close() })
-	return rt
-}
-
-func listen(t testing.TB, rt *runtime.Runtime) *runtime.Listener {
-	t.Helper()
-	l, err := rt.Listen("127.0.0.1:0")
-	check(t, err)
-	return l
 }
 
 // connect is rdmatest.Pair for ends with different settings.
@@ -89,14 +76,7 @@ func slice[R interface{ Slice(off, n int) (R, error) }](t testing.TB, r R, off, 
 
 func wantBytes(t testing.TB, got, want []byte) {
 	t.Helper()
-	if bytes.Equal(got, want) {
-		return
-	}
-	at := 0
-	for at < min(len(got), len(want)) && got[at] == want[at] {
-		at++
-	}
-	t.Fatalf("got %d bytes, want %d; they differ from offset %d", len(got), len(want), at)
+	check(t, testenv.Compare(got, want))
 }
 
 func wantMessage(t testing.TB, c *runtime.Conn, want []byte) {
@@ -117,30 +97,12 @@ func wantUsable(t testing.TB, a, b rdmatest.End) {
 	}
 }
 
-func wantText(t testing.TB, err error, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if err == nil || !strings.Contains(err.Error(), part) {
-			t.Fatalf("got error %v, want one that mentions %q", err, part)
-		}
-	}
-}
-
 // wantNothingHappened checks the error of a call that was cancelled before it was posted.
 func wantNothingHappened(t testing.TB, err, want error) {
 	t.Helper()
 	wantError(t, err, want)
 	if errors.Is(err, runtime.ErrInFlight) {
 		t.Fatalf("%v matches ErrInFlight", err)
-	}
-}
-
-func wantClosed(t testing.TB, what string, c <-chan struct{}) {
-	t.Helper()
-	select {
-	case <-c:
-	case <-testenv.Context(t).Done():
-		t.Fatalf("%s was not closed", what)
 	}
 }
 

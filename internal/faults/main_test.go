@@ -1,12 +1,8 @@
 package faults
 
 import (
-	"bytes"
-	"errors"
 	"flag"
-	"fmt"
 	"os"
-	"strings"
 	"sync"
 	"testing"
 
@@ -29,9 +25,15 @@ func TestMain(m *testing.M) {
 }
 
 var (
-	check      = testenv.Check
-	wantError  = testenv.WantError
-	eventually = testenv.Eventually
+	check         = testenv.Check
+	wantError     = testenv.WantError
+	wantText      = testenv.WantText
+	wantClosed    = testenv.WantClosed
+	eventually    = testenv.Eventually
+	newRuntime    = testenv.NewRuntime
+	listen        = testenv.Listen
+	compare       = testenv.Compare
+	errWrongBytes = testenv.ErrWrongBytes
 )
 
 const maxNoise = 5 << 20
@@ -40,50 +42,6 @@ var noisePool = sync.OnceValue(func() []byte { return testenv.Pattern(1, maxNois
 
 // noise returns n bytes that depend on the seed, and must not be changed.
 func noise(seed, n int) []byte { return noisePool()[seed*251%(1<<16):][:n:n] }
-
-var errWrongBytes = errors.New("wrong bytes")
-
-func compare(got, want []byte) error {
-	if bytes.Equal(got, want) {
-		return nil
-	}
-	at := 0
-	for at < min(len(got), len(want)) && got[at] == want[at] {
-		at++
-	}
-	return fmt.Errorf("%w: got %d, want %d, and they differ from offset %d", errWrongBytes, len(got), len(want), at)
-}
-
-func wantText(t testing.TB, err error, text string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got error %v, want one that mentions %q", err, text)
-	}
-}
-
-func wantClosed(t testing.TB, what string, c <-chan struct{}) {
-	t.Helper()
-	select {
-	case <-c:
-	case <-testenv.Context(t).Done():
-		t.Fatalf("%s was not closed", what)
-	}
-}
-
-func newRuntime(t testing.TB, cfg runtime.Config) *runtime.Runtime {
-	t.Helper()
-	rt, err := runtime.New(cfg)
-	check(t, err)
-	t.Cleanup(func() { _ = rt.Close() })
-	return rt
-}
-
-func listen(t testing.TB, rt *runtime.Runtime) *runtime.Listener {
-	t.Helper()
-	l, err := rt.Listen("127.0.0.1:0")
-	check(t, err)
-	return l
-}
 
 func dial(t testing.TB, rt *runtime.Runtime, addr string) *runtime.Conn {
 	t.Helper()

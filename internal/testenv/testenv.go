@@ -5,10 +5,13 @@
 package testenv
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -88,6 +91,26 @@ func WantError(t testing.TB, err, want error) {
 	}
 }
 
+// WantText stops the test unless err mentions every one of parts.
+func WantText(t testing.TB, err error, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if err == nil || !strings.Contains(err.Error(), part) {
+			t.Fatalf("got error %v, want one that mentions %q", err, part)
+		}
+	}
+}
+
+// WantClosed stops the test unless c is closed within Patience.
+func WantClosed(t testing.TB, what string, c <-chan struct{}) {
+	t.Helper()
+	select {
+	case <-c:
+	case <-Context(t).Done():
+		t.Fatalf("%s was not closed", what)
+	}
+}
+
 // Eventually stops the test unless cond becomes true within Patience.
 func Eventually(t testing.TB, what string, cond func() bool) {
 	t.Helper()
@@ -111,6 +134,21 @@ func Pattern(seed uint64, n int) []byte {
 	return b[:n:n]
 }
 
+// ErrWrongBytes is what the errors of Compare match.
+var ErrWrongBytes = errors.New("wrong bytes")
+
+// Compare says where got first differs from want, if it does.
+func Compare(got, want []byte) error {
+	if bytes.Equal(got, want) {
+		return nil
+	}
+	at := 0
+	for at < min(len(got), len(want)) && got[at] == want[at] {
+		at++
+	}
+	return fmt.Errorf("%w: got %d, want %d, and they differ from offset %d", ErrWrongBytes, len(got), len(want), at)
+}
+
 // Region returns a copy of data in rt's memory, which is freed when the test ends.
 func Region(t testing.TB, rt *runtime.Runtime, data []byte) mr.LocalMemoryRegion {
 	t.Helper()
@@ -119,4 +157,21 @@ func Region(t testing.TB, rt *runtime.Runtime, data []byte) mr.LocalMemoryRegion
 	t.Cleanup(func() { _ = r.Free() })
 	copy(r.Bytes(), data)
 	return r
+}
+
+// NewRuntime returns a runtime that is closed when the test ends.
+func NewRuntime(t testing.TB, cfg runtime.Config) *runtime.Runtime {
+	t.Helper()
+	rt, err := runtime.New(cfg)
+	Check(t, err)
+	t.Cleanup(func() { _ = rt.Close() })
+	return rt
+}
+
+// Listen listens on a free loopback port.
+func Listen(t testing.TB, rt *runtime.Runtime) *runtime.Listener {
+	t.Helper()
+	l, err := rt.Listen("127.0.0.1:0")
+	Check(t, err)
+	return l
 }
