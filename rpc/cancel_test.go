@@ -134,6 +134,7 @@ func TestCancelledCallersDisturbNoOther(t *testing.T) {
 func TestCancelledSenderLeavesOthersFramesToBeSent(t *testing.T) {
 	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
 		f := start(t, cfg, 0)
+		wantEcho(t, f.client, nil) // or the hold might keep back the server's Hello
 		release := rdmatest.Hold(t, f.conn())
 		ctx, cancel := context.WithCancel(testenv.Context(t))
 		sender := goCall(ctx, f.client, "echo", make([]byte, 1<<20))

@@ -49,7 +49,8 @@ func NewClient(dial func(context.Context) (*runtime.Conn, error)) *Client {
 
 // Call runs the server's handler for method, and appends its answer to reply,
 // which may be nil. After an error it returns reply as it was. It keeps neither
-// req nor reply. It blocks while the server has no room for another call.
+// req nor reply. It blocks until the server serves the connection, and while it
+// has no room for another call.
 func (c *Client) Call(ctx context.Context, method string, req, reply []byte) ([]byte, error) {
 	return c.call(ctx, &request{method: method, data: req}, reply)
 }

@@ -70,6 +70,33 @@ func TestShutdownUnderLoadLeavesNoCallInDoubt(t *testing.T) {
 	})
 }
 
+// A listener drops the connections that were not accepted without a word.
+func TestCallsWaitUntilTheConnectionIsServed(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f, ctx := start(t, cfg, 0), testenv.Context(t)
+		unserved := testenv.Listen(t, f.serverRT)
+		client := rpc.NewClient(func(ctx context.Context) (*runtime.Conn, error) {
+			if f.dials.Add(1) == 1 {
+				return f.clientRT.Dial(ctx, unserved.Addr().String())
+			}
+			return f.clientRT.Dial(ctx, f.addr)
+		})
+		defer client.Close()
+		_, err := client.Conn(ctx)
+		check(t, err)
+
+		pending := goCall(ctx, client, "echo", nil)
+		_, err = client.Call(testenv.Within(t, 20*time.Millisecond), "echo", nil, nil)
+		if !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, runtime.ErrInFlight) {
+			t.Errorf("a call that expired before anyone served it gave %v", err)
+		}
+		check(t, unserved.Close())
+		if err := <-pending; err != nil {
+			t.Errorf("a waiting call did not move to the next connection: %v", err)
+		}
+	})
+}
+
 func TestEitherCloseEndsRunningCalls(t *testing.T) {
 	for name, c := range map[string]struct {
 		end  func(*fixture) error

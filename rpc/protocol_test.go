@@ -116,21 +116,48 @@ func TestRequestBytesNeedCredit(t *testing.T) {
 }
 
 func TestBrokenServerFailsTheCall(t *testing.T) {
-	for want, answer := range map[string][]byte{
-		"malformed frame from the server": []byte("HTTP/1.1 400 Bad Request\r\n"),
-		"window of 0":                     encode(clientHello),
-		"call 9, which is not waiting":    encode(serverHello, rpcwire.Frame{Kind: rpcwire.Reply, ID: 9}),
-		"only a client":                   encode(serverHello, waitCall(0, 0)),
-		`saying "go away"`:                encode(serverHello, rpcwire.Frame{Kind: rpcwire.Fault, Data: []byte("go away")}),
+	for want, answer := range map[string]rpcwire.Frame{
+		"only once":                    serverHello,
+		"call 9, which is not waiting": {Kind: rpcwire.Reply, ID: 9},
+		"only a client":                waitCall(0, 0),
+		`saying "go away"`:             {Kind: rpcwire.Fault, Data: []byte("go away")},
 	} {
 		a, b := rdmatest.Pair(t, testenv.Configs()[0])
 		client := rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return a.Conn, nil })
 		done := goCall(testenv.Context(t), client, "echo", nil)
-		(&rawPeer{t: t, conn: b.Conn}).await(rpcwire.Call)
-		check(t, b.Conn.SendBytes(testenv.Context(t), answer))
+		server := &rawPeer{t: t, conn: b.Conn}
+		server.send(serverHello)
+		server.await(rpcwire.Call)
+		server.send(answer)
 		if err := <-done; !errors.Is(err, runtime.ErrPeerLost) || !errors.Is(err, runtime.ErrInFlight) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want a loss in flight with %q", err, want)
 		}
 		<-b.Conn.Done()
+	}
+}
+
+func TestServerWithABrokenHelloGetsNoCall(t *testing.T) {
+	for want, greeting := range map[string][]byte{
+		"malformed frame from the server": []byte("HTTP/1.1 400 Bad Request\r\n"),
+		"window of 0":                     encode(clientHello),
+		"hello must come first":           encode(rpcwire.Frame{Kind: rpcwire.Reply}),
+	} {
+		var servers []*runtime.Conn
+		clients := make(chan *runtime.Conn, 2) // the call moves once
+		for range cap(clients) {
+			a, b := rdmatest.Pair(t, testenv.Configs()[0])
+			check(t, b.Conn.SendBytes(testenv.Context(t), greeting))
+			servers = append(servers, b.Conn)
+			clients <- a.Conn
+		}
+		client := rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return <-clients, nil })
+		err := <-goCall(testenv.Context(t), client, "echo", nil)
+		if !errors.Is(err, runtime.ErrPeerLost) || errors.Is(err, runtime.ErrInFlight) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a loss with %q and nothing in flight", err, want)
+		}
+		for _, c := range servers {
+			_, err := c.Recv(testenv.Context(t))
+			wantError(t, err, io.EOF)
+		}
 	}
 }

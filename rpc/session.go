@@ -13,8 +13,8 @@ import (
 
 // session is a client's use of one connection.
 //
-// It has no goroutine. One of the waiting callers reads the connection, delivers
-// what it finds to the others, and passes the turn on when its own reply has come.
+// Once greeted, it has no goroutine. One of the waiting callers reads the connection,
+// delivers what it finds to the others, and passes the turn on when its own reply has come.
 type session struct {
 	client  *Client
 	conn    *runtime.Conn
@@ -42,9 +42,18 @@ func newSession(client *Client, conn *runtime.Conn) (*session, error) {
 		return nil, err
 	}
 	s := &session{client: client, conn: conn, in: inbox{conn: conn}, out: outbox{conn: conn, limit: limit}}
-	s.window.size = rpcwire.MinWindow
 	s.out.put(&rpcwire.Frame{Kind: rpcwire.Hello})
 	return s, nil
+}
+
+// awaitHello reads the server's first message, which opens the window or fails the
+// session. No call is sent before it, because a connection that no server has taken
+// on ends without Drained, and would leave such a call in doubt.
+func (s *session) awaitHello() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.read(context.Background())
+	s.passTurn()
 }
 
 // usable reports whether the session takes new calls.

@@ -5,7 +5,7 @@ import "github.com/verbena-rdma/verbena/internal/rpcwire"
 // window is a client's credit. A call holds a numbered slot from its admission
 // until its reply, even if its caller has left.
 type window struct {
-	size  int
+	size  int // 0 until the server's Hello
 	bytes int // the charges of the slots
 	slots []slot
 	free  []uint16
