@@ -33,8 +33,9 @@ type Stats struct {
 type Allocator struct {
 	config Config
 
-	once    sync.Once // sets the next three
+	once    sync.Once // sets the next four
 	limit   int
+	caching bool
 	errFull error
 	caches  []cache // a power of two of them
 
@@ -57,6 +58,7 @@ func (a *Allocator) setUp() {
 		limit = availableMemory() / 2
 	}
 	a.limit = int(min(limit, maxLimit))
+	a.caching = a.limit >= minCachingLimit
 	a.errFull = fmt.Errorf("%w: MaxMemory (%d bytes) has no room left; free some regions, or raise it", ErrNoMemory, limit)
 	a.caches = make([]cache, min(1<<bits.Len(uint(runtime.GOMAXPROCS(0)-1)), len(hints)))
 	for i := range a.caches {

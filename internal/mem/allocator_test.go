@@ -75,19 +75,35 @@ func exhaust(t *testing.T, a *Allocator, n int) (regions []Local) {
 }
 
 // Each size must take over the memory that the one before has left in caches and idle slabs.
-// Slabs that were cut for an earlier size leave gaps, and which ones depends on
-// the caches that the goroutine happened to use.
-func TestMostOfASmallLimitIsUsable(t *testing.T) {
+func TestSmallLimitsAreUsableInFull(t *testing.T) {
 	for _, limit := range []int{64 * kib, mib} {
 		a := newAllocator(t, int64(limit))
 		for _, n := range []int{64, limit, 4096, 40 * kib, 1024, 64 * kib, 12 * kib, limit / 2} {
 			regions := exhaust(t, a, n)
-			if len(regions) < limit/n*2/3 || len(regions) == 0 || a.Stats().SlabBytes > int64(limit) {
+			if len(regions) < limit/n*9/10 || len(regions) == 0 || a.Stats().SlabBytes > int64(limit) {
 				t.Errorf("limit %d: %d regions of %d bytes, %+v", limit, len(regions), n, a.Stats())
 			}
 			freeAll(t, append(regions, alloc(t, a, 0)))
 		}
 	}
+}
+
+func TestFreedRegionsLeaveNoGapsUnderASmallLimit(t *testing.T) {
+	a := newAllocator(t, mib)
+	check(t, alloc(t, a, mib).Free()) // so that there is one slab
+	// A cache would keep the first to be freed, and these lie all over the slab.
+	var rest []Local
+	for i, r := range exhaust(t, a, pageSize) {
+		if i%24 == 0 {
+			check(t, r.Free())
+		} else {
+			rest = append(rest, r)
+		}
+	}
+	freeAll(t, rest)
+	regions := exhaust(t, a, 64*kib)
+	defer freeAll(t, regions)
+	wantEqual(t, "regions of 64 KiB", len(regions), 16)
 }
 
 func TestConcurrentAllocsWithinTheLimitSucceed(t *testing.T) {
@@ -146,6 +162,7 @@ func TestIdleSlabsAreReturnedAndTheTimerStops(t *testing.T) {
 
 func TestCachesSurviveCollections(t *testing.T) {
 	a := newAllocator(t, 4096)
+	setCaching(a, true)
 	for range 3 {
 		check(t, alloc(t, a, 4096).Free())
 		runtime.GC()

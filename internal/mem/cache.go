@@ -11,6 +11,10 @@ const (
 	cacheBytes  = 256 << 10
 )
 
+// Under a smaller limit nothing is cached. A cached block splits the free run that
+// it lies in, and the gaps that later regions leave around it outlast a flush.
+const minCachingLimit = 16 << 20
+
 // cache keeps recycled blocks for one processor. A block returns to the cache
 // that it came from, so a producer gets back what its consumer frees.
 type cache struct {
@@ -72,7 +76,7 @@ func (c *cache) pop(cl class) *block {
 
 // push reports false if there is no room. The caller holds the lock.
 func (c *cache) push(b *block) bool {
-	if b.class >= classLarge || c.owner.closed.Load() {
+	if b.class >= classLarge || !c.owner.caching || c.owner.closed.Load() {
 		return false
 	}
 	stack := &c.classes[b.class]

@@ -124,3 +124,9 @@ func cancelled() context.Context {
 type revokerFunc func()
 
 func (f revokerFunc) Freed() { f() }
+
+// setCaching lets a test have caches under a limit that is quick to reach.
+func setCaching(a *Allocator, on bool) {
+	a.once.Do(a.setUp)
+	a.caching = on
+}

@@ -191,6 +191,7 @@ func TestModel(t *testing.T) {
 		m := &model{limit: rapid.SampledFrom([]int64{64 * kib, 200 * kib, mib}).Draw(t, "limit")}
 		m.a = NewAllocator(Config{MaxMemory: m.limit})
 		defer m.a.Close()
+		setCaching(m.a, rapid.Bool().Draw(t, "caching"))
 		m.alloc(t)
 		for range 4 {
 			t.Repeat(map[string]func(*rapid.T){
