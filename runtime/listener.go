@@ -79,8 +79,8 @@ func (l *Listener) run(exclusive bool) {
 		}
 	})
 
-	err := handshake.Serve(l.ctx, l.socket, l.rt.log, func(ctx context.Context, sock net.Conn, greeted func()) {
-		l.establish(ctx, conn.Socket{Conn: sock, Exclusive: exclusive}, greeted)
+	err := handshake.Serve(l.ctx, l.socket, l.rt.log, func(ctx context.Context, sock net.Conn, reached func(handshake.Stage)) {
+		l.establish(ctx, conn.Socket{Conn: sock, Exclusive: exclusive}, reached)
 	})
 	if errors.Is(err, net.ErrClosed) {
 		err = ErrClosed
@@ -101,10 +101,10 @@ func (l *Listener) run(exclusive bool) {
 	}
 }
 
-func (l *Listener) establish(ctx context.Context, s conn.Socket, greeted func()) {
+func (l *Listener) establish(ctx context.Context, s conn.Socket, reached func(handshake.Stage)) {
 	placed := false
 	s.Admit = func() error {
-		greeted()
+		reached(handshake.Greeted)
 		select {
 		case l.places <- struct{}{}:
 			placed = true
@@ -113,11 +113,15 @@ func (l *Listener) establish(ctx context.Context, s conn.Socket, greeted func())
 			return errBacklog
 		}
 	}
+	s.Opening = func() { reached(handshake.Offered) }
 	remote, start := s.RemoteAddr(), time.Now()
 	c, err := l.rt.env.Establish(ctx, s)
 	if err == nil {
 		l.ready <- c
 		return
+	}
+	if errors.Is(err, ctx.Err()) {
+		err = context.Cause(ctx)
 	}
 	// Strangers are common on an open port, and must not flood the log.
 	level := zap.DebugLevel

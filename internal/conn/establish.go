@@ -31,6 +31,9 @@ type Socket struct {
 	Exclusive bool
 	// Admit, if set, may refuse a dialler whose hello is valid.
 	Admit func() error
+	// Opening, if set, is called before each attempt at a transport: on the listener, once
+	// the dialler has offered it.
+	Opening func()
 }
 
 // secured is a socket that speaks TLS.
@@ -57,6 +60,9 @@ func (e *Env) Establish(ctx context.Context, s Socket) (*Conn, error) {
 		Socket: s.Conn, Dialer: s.Dialer, Hello: hello, Missing: missing, Admit: s.Admit,
 		HelloTimeout: max(e.cfg.PeerTimeout, minHelloTimeout), Timeout: max(e.cfg.PeerTimeout, minSetupTimeout),
 		Open: func(t wire.Transport, peer wire.Hello) (*path, error) {
+			if s.Opening != nil {
+				s.Opening()
+			}
 			return e.openPath(t, s, terms{
 				dialer: s.Dialer, id: hello.ID, peerID: peer.ID,
 				maxMessageSize: min(hello.MaxMessageSize, peer.MaxMessageSize), pace: min(hello.PeerTimeout, peer.PeerTimeout),

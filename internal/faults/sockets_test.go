@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -12,40 +13,45 @@ import (
 	"os"
 	"path/filepath"
 	goruntime "runtime"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/verbena-rdma/verbena/internal/handshake"
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
-// oneSocket is a listener that has one connection to give.
-type oneSocket struct {
+// givenSockets is a listener whose connections the test supplies.
+type givenSockets struct {
 	sockets chan net.Conn
 	closing sync.Once
 }
 
 func listenerOf(c net.Conn) net.Listener {
-	l := &oneSocket{sockets: make(chan net.Conn, 1)}
+	l := &givenSockets{sockets: make(chan net.Conn, 1)}
 	l.sockets <- c
 	return l
 }
 
-func (l *oneSocket) Accept() (net.Conn, error) {
+func (l *givenSockets) Accept() (net.Conn, error) {
 	if c, ok := <-l.sockets; ok {
 		return c, nil
 	}
 	return nil, net.ErrClosed
 }
 
-func (l *oneSocket) Close() error {
+func (l *givenSockets) Close() error {
 	l.closing.Do(func() { close(l.sockets) })
 	return nil
 }
 
-func (*oneSocket) Addr() net.Addr { return &net.UnixAddr{} }
+func (*givenSockets) Addr() net.Addr { return &net.UnixAddr{} }
 
 // trickle reads a few bytes at a time.
 type trickle struct{ net.Conn }
@@ -272,4 +278,53 @@ func TestStrangersCostLittleAndDelayNobody(t *testing.T) {
 		useAndClose(t, rt, dial(t, rt, addr))
 		wantNoMemory(t, server)
 	})
+}
+
+// No handshake times out during the test, so a real peer that waited for one would hang.
+func TestPeersThatStallAfterTheirHelloGiveWay(t *testing.T) {
+	cfg := testenv.Software()[0]
+	cfg.PeerTimeout = time.Hour
+	rt := newRuntime(t, cfg)
+	core, logs := observer.New(zap.WarnLevel)
+	cfg.Logger = zap.New(core)
+	server := newRuntime(t, cfg)
+	// Pipes need no descriptors.
+	l := &givenSockets{sockets: make(chan net.Conn, 1)}
+	startServer(t, server, server.NewListener(l))
+	visit := func() net.Conn {
+		near, far := net.Pipe()
+		l.sockets <- far
+		return near
+	}
+	hello := wire.Hello{
+		Oldest: wire.Version, Newest: wire.Version, ID: 1, MaxMessageSize: 1, PeerTimeout: time.Hour, Transports: []wire.Transport{wire.TCP},
+	}
+	stall := func() net.Conn {
+		c := visit()
+		_, err := c.Write(append([]byte(wire.Magic), hello.Encode()...))
+		check(t, err)
+		_, err = c.Read(make([]byte, 4096))
+		check(t, err)
+		return c
+	}
+	// The oldest has made an offer, and takes only the start of the answer.
+	offered := stall()
+	_, err := offered.Write(wire.Offer{}.Encode())
+	check(t, err)
+	_, err = offered.Read(make([]byte, 1))
+	check(t, err)
+	for range handshake.MaxPending - 1 {
+		stall()
+	}
+
+	c, err := rt.Client(testenv.Context(t), visit())
+	check(t, err)
+	useAndClose(t, rt, c)
+	failures := logs.FilterMessage("handshake failed").All()
+	if len(failures) == 0 || !strings.Contains(fmt.Sprint(failures[0].ContextMap()), "gave way") {
+		t.Fatalf("the log does not explain the eviction: %v", failures)
+	}
+	if _, err := offered.Read(make([]byte, 1)); err != nil {
+		t.Fatalf("a peer that had made its offer was evicted: %v", err)
+	}
 }

@@ -1,7 +1,6 @@
 package handshake
 
 import (
-	"container/list"
 	"context"
 	"errors"
 	"fmt"
@@ -17,29 +16,19 @@ import (
 const (
 	// MaxPending is how many handshakes one listener runs at once.
 	MaxPending = 2048
-	// When all places are taken, a newcomer gets that of the oldest socket that
-	// has had this long to say hello.
-	helloGrace = 100 * time.Millisecond
 
 	maxAcceptPause = time.Second
 )
 
-// Greeter runs the handshake on one socket, which it owns. It calls greeted
-// when the peer has sent a valid hello.
-type Greeter func(ctx context.Context, sock net.Conn, greeted func())
-
-type stranger struct {
-	since time.Time
-	evict context.CancelFunc
-}
+// Greeter runs the handshake on one socket, which it owns. It calls reached as
+// the dialler gets further.
+type Greeter func(ctx context.Context, sock net.Conn, reached func(Stage))
 
 type server struct {
-	pool    *ants.Pool
-	places  chan struct{}
-	running sync.WaitGroup
-
-	mu        sync.Mutex
-	strangers list.List // of stranger, oldest first
+	pool      *ants.Pool
+	places    chan struct{}
+	running   sync.WaitGroup
+	strangers strangers
 }
 
 // Serve accepts sockets until the listener fails, and returns once their
@@ -69,7 +58,7 @@ func Serve(ctx context.Context, l net.Listener, log *zap.Logger, greet Greeter) 
 			return fmt.Errorf("verbena: %w", err)
 		default:
 			pause = min(max(2*pause, time.Millisecond), maxAcceptPause)
-			if s.evictStranger() { // its descriptor is about to come free
+			if s.strangers.evictOne() { // its descriptor is about to come free
 				pause = time.Millisecond
 			} else {
 				log.Warn("accepting a socket failed; if descriptors ran out, raise ulimit -n", zap.Error(err))
@@ -93,25 +82,20 @@ func (s *server) start(ctx context.Context, sock net.Conn, greet Greeter) {
 		_ = sock.Close()
 		return
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	s.mu.Lock()
-	entry := s.strangers.PushBack(stranger{time.Now(), cancel})
-	s.mu.Unlock()
-	forget := func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.strangers.Remove(entry)
-	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	who := &stranger{evict: cancel}
+	reached := func(stage Stage) { s.strangers.move(who, stage) }
+	reached(accepted)
 	finish := func() {
-		forget()
-		cancel()
+		s.strangers.forget(who)
+		cancel(nil)
 		<-s.places
 		s.running.Done()
 	}
 	s.running.Add(1)
 	err := s.pool.Submit(func() {
 		defer finish()
-		greet(ctx, sock, forget)
+		greet(ctx, sock, reached)
 	})
 	if err != nil {
 		_ = sock.Close()
@@ -126,7 +110,7 @@ func (s *server) takePlace(ctx context.Context) bool {
 			return true
 		default:
 		}
-		s.evictStranger()
+		s.strangers.evictOne()
 		select {
 		case s.places <- struct{}{}:
 			return true
@@ -135,20 +119,4 @@ func (s *server) takePlace(ctx context.Context) bool {
 			return false
 		}
 	}
-}
-
-func (s *server) evictStranger() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	oldest := s.strangers.Front()
-	if oldest == nil {
-		return false
-	}
-	who, _ := oldest.Value.(stranger)
-	if time.Since(who.since) < helloGrace {
-		return false
-	}
-	s.strangers.Remove(oldest)
-	who.evict()
-	return true
 }

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"go.uber.org/zap"
@@ -15,7 +17,7 @@ import (
 // visitor is a socket that stands for its whole handshake.
 type visitor struct {
 	net.Conn
-	saysHello      bool
+	reaches        Stage
 	served, ousted chan struct{}
 }
 
@@ -36,8 +38,8 @@ func (d door) Accept() (net.Conn, error) {
 	}
 }
 
-func (d door) knock(saysHello bool) *visitor {
-	v := &visitor{saysHello: saysHello, served: make(chan struct{}), ousted: make(chan struct{})}
+func (d door) knock(reaches Stage) *visitor {
+	v := &visitor{reaches: reaches, served: make(chan struct{}), ousted: make(chan struct{})}
 	d.visitors <- v
 	return v
 }
@@ -48,14 +50,14 @@ func openDoor(t *testing.T) door {
 	var running atomic.Int32
 	result := make(chan error)
 	go func() {
-		result <- Serve(context.Background(), d, zap.NewNop(), func(ctx context.Context, sock net.Conn, greeted func()) {
+		result <- Serve(context.Background(), d, zap.NewNop(), func(ctx context.Context, sock net.Conn, reached func(Stage)) {
 			defer running.Add(-1)
 			if n := running.Add(1); n > MaxPending {
 				t.Errorf("%d handshakes run at once", n)
 			}
 			v, _ := sock.(*visitor)
-			if v.saysHello {
-				greeted()
+			for stage := Greeted; stage <= v.reaches; stage++ {
+				reached(stage)
 			}
 			close(v.served)
 			<-ctx.Done()
@@ -91,14 +93,14 @@ func wantStaying(t *testing.T, v *visitor) {
 
 func TestNewcomerTakesTheOldestStrangersPlace(t *testing.T) {
 	d := openDoor(t)
-	peer := d.knock(true)
+	peer := d.knock(Offered)
 	await(t, "a peer is served", peer.served)
-	oldest := d.knock(false)
+	oldest := d.knock(accepted)
 	var newest *visitor
 	for range MaxPending - 2 {
-		newest = d.knock(false)
+		newest = d.knock(accepted)
 	}
-	await(t, "a newcomer is served", d.knock(true).served)
+	await(t, "a newcomer is served", d.knock(Offered).served)
 	await(t, "the oldest stranger is evicted", oldest.ousted)
 	wantStaying(t, peer)
 	wantStaying(t, newest)
@@ -106,11 +108,43 @@ func TestNewcomerTakesTheOldestStrangersPlace(t *testing.T) {
 
 func TestRunningOutOfDescriptorsEvictsAStrangerAndGoesOn(t *testing.T) {
 	d := openDoor(t)
-	stranger := d.knock(false)
+	stranger := d.knock(accepted)
 	await(t, "the stranger is served", stranger.served)
 	time.Sleep(helloGrace)
 	d.failures <- &net.OpError{Op: "accept", Err: syscall.EMFILE}
 	await(t, "the stranger is evicted", stranger.ousted)
 	d.failures <- &net.OpError{Op: "accept", Err: syscall.ENOBUFS}
-	await(t, "a peer is served", d.knock(true).served)
+	await(t, "a peer is served", d.knock(Offered).served)
+}
+
+func TestGreetedSocketHasALongerGraceAndGoesLast(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var s strangers
+		var evicted []string
+		arrive := func(name string, stage Stage) {
+			who := &stranger{evict: func(error) { evicted = append(evicted, name) }}
+			for at := accepted; at <= stage; at++ {
+				s.move(who, at)
+			}
+		}
+		wantEvictedAfter := func(d time.Duration, want ...string) {
+			t.Helper()
+			time.Sleep(d)
+			evicted = nil
+			for more := true; more; {
+				more = s.evictOne()
+			}
+			if !slices.Equal(evicted, want) {
+				t.Fatalf("evicted %v, want %v", evicted, want)
+			}
+		}
+		arrive("offered", Offered)
+		arrive("greeted", Greeted)
+		arrive("silent", accepted)
+		wantEvictedAfter(helloGrace - 1)
+		wantEvictedAfter(1, "silent")
+		arrive("late", accepted)
+		wantEvictedAfter(offerGrace-helloGrace, "late", "greeted")
+		wantEvictedAfter(time.Hour)
+	})
 }
