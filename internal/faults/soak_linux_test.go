@@ -47,6 +47,7 @@ func measure(t *testing.T) usage {
 type soak struct {
 	t                   *testing.T
 	addr                string
+	failures            *handshakeFailures // the server's
 	rounds, conns, lost atomic.Int64
 }
 
@@ -60,8 +61,11 @@ func TestSoak(t *testing.T) {
 	for _, cfg := range testenv.Configs() {
 		transports = append(transports, cfg.Transports...)
 	}
-	server := newRuntime(t, runtime.Config{Transports: transports, Device: testenv.Device(), MaxMemory: maxMemory, RemoteAllocLimit: 4 << 20})
-	s := &soak{t: t, addr: startServer(t, server, listen(t, server))}
+	failures := new(handshakeFailures)
+	server := newRuntime(t, runtime.Config{
+		Transports: transports, Device: testenv.Device(), MaxMemory: maxMemory, RemoteAllocLimit: 4 << 20, Logger: failures.logger(),
+	})
+	s := &soak{t: t, failures: failures, addr: startServer(t, server, listen(t, server))}
 	var (
 		runtimes []*runtime.Runtime
 		steady   []*client
@@ -72,7 +76,9 @@ func TestSoak(t *testing.T) {
 		rt := newRuntime(t, cfg)
 		runtimes = append(runtimes, rt)
 		for range workersEach / 2 {
-			c := greet(t, rt, dial(t, rt, s.addr))
+			conn, err := failures.dial(testenv.Context(t), rt, s.addr)
+			check(t, err)
+			c := greet(t, rt, conn)
 			steady = append(steady, c)
 			workers = append(workers,
 				func(rng *rand.Rand) error { return s.traffic(c, rng, 2) },
@@ -170,7 +176,7 @@ func (c *client) abandonEverything(ctx context.Context, rng *rand.Rand) error {
 func (s *soak) shortLife(rt *runtime.Runtime, rng *rand.Rand) error {
 	ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
 	defer cancel()
-	conn, err := rt.Dial(ctx, s.addr)
+	conn, err := s.failures.dial(ctx, rt, s.addr)
 	if err != nil {
 		return err
 	}
