@@ -9,21 +9,10 @@ import (
 	"github.com/verbena-rdma/verbena/internal/testenv"
 )
 
-func socketPair(b *testing.B) (net.Conn, net.Conn) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	check(b, err)
-	defer l.Close()
-	dialled, err := net.Dial("tcp", l.Addr().String())
-	check(b, err)
-	accepted, err := l.Accept()
-	check(b, err)
-	return dialled, accepted
-}
-
 func BenchmarkBulk(b *testing.B) {
 	for _, size := range []int{4 << 10, 32 << 10, 128 << 10, 1 << 20} {
 		b.Run(fmt.Sprintf("%dKiB/socket", size>>10), func(b *testing.B) {
-			w, r := socketPair(b)
+			w, r := testenv.Sockets(b, "tcp", "127.0.0.1:0")
 			bulk(b, w, r, size)
 		})
 		for _, cfg := range testenv.Configs() {

@@ -63,18 +63,7 @@ type noDeadlines struct{ net.Conn }
 
 func (noDeadlines) SetDeadline(time.Time) error { return errors.ErrUnsupported }
 
-func connectedSockets(t *testing.T, network, addr string) (near, far net.Conn) {
-	l, err := net.Listen(network, addr)
-	check(t, err)
-	defer l.Close()
-	near, err = net.Dial(network, l.Addr().String())
-	check(t, err)
-	far, err = l.Accept()
-	check(t, err)
-	return near, far
-}
-
-func tcpSockets(t *testing.T) (near, far net.Conn) { return connectedSockets(t, "tcp", "127.0.0.1:0") }
+func tcpSockets(t *testing.T) (near, far net.Conn) { return testenv.Sockets(t, "tcp", "127.0.0.1:0") }
 
 func tlsOver(near, far net.Conn) (client, server net.Conn) {
 	return tls.Client(near, tlsConfig()), tls.Server(far, tlsConfig())
@@ -84,7 +73,7 @@ func TestCallersSockets(t *testing.T) {
 	for name, sockets := range map[string]func(*testing.T) (near, far net.Conn){
 		"tcp": tcpSockets,
 		"unix": func(t *testing.T) (_, _ net.Conn) {
-			return connectedSockets(t, "unix", filepath.Join(t.TempDir(), "s"))
+			return testenv.Sockets(t, "unix", filepath.Join(t.TempDir(), "s"))
 		},
 		"pipe":     func(*testing.T) (_, _ net.Conn) { return net.Pipe() },
 		"tls":      func(t *testing.T) (_, _ net.Conn) { return tlsOver(tcpSockets(t)) },

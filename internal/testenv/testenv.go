@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"os"
 	"strings"
 	"testing"
@@ -174,4 +175,17 @@ func Listen(t testing.TB, rt *runtime.Runtime) *runtime.Listener {
 	l, err := rt.Listen("127.0.0.1:0")
 	Check(t, err)
 	return l
+}
+
+// Sockets returns the two ends of a new socket connection, which the caller closes.
+func Sockets(t testing.TB, network, addr string) (near, far net.Conn) {
+	t.Helper()
+	l, err := net.Listen(network, addr)
+	Check(t, err)
+	defer l.Close()
+	near, err = net.Dial(network, l.Addr().String())
+	Check(t, err)
+	far, err = l.Accept()
+	Check(t, err)
+	return near, far
 }
