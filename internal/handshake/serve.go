@@ -17,6 +17,7 @@ const (
 	// MaxPending is how many handshakes one listener runs at once.
 	MaxPending = 2048
 
+	evictionPause  = 10 * time.Millisecond
 	maxAcceptPause = time.Second
 )
 
@@ -114,7 +115,7 @@ func (s *server) takePlace(ctx context.Context) bool {
 		select {
 		case s.places <- struct{}{}:
 			return true
-		case <-time.After(helloGrace / 10):
+		case <-time.After(evictionPause):
 		case <-ctx.Done():
 			return false
 		}

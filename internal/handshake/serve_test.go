@@ -110,22 +110,21 @@ func TestRunningOutOfDescriptorsEvictsAStrangerAndGoesOn(t *testing.T) {
 	d := openDoor(t)
 	stranger := d.knock(accepted)
 	await(t, "the stranger is served", stranger.served)
-	time.Sleep(helloGrace)
+	time.Sleep(grace)
 	d.failures <- &net.OpError{Op: "accept", Err: syscall.EMFILE}
 	await(t, "the stranger is evicted", stranger.ousted)
 	d.failures <- &net.OpError{Op: "accept", Err: syscall.ENOBUFS}
 	await(t, "a peer is served", d.knock(Offered).served)
 }
 
-func TestGreetedSocketHasALongerGraceAndGoesLast(t *testing.T) {
+func TestEachStepUpToTheOfferHasASecond(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var s strangers
 		var evicted []string
-		arrive := func(name string, stage Stage) {
+		arrive := func(name string) *stranger {
 			who := &stranger{evict: func(error) { evicted = append(evicted, name) }}
-			for at := accepted; at <= stage; at++ {
-				s.move(who, at)
-			}
+			s.move(who, accepted)
+			return who
 		}
 		wantEvictedAfter := func(d time.Duration, want ...string) {
 			t.Helper()
@@ -138,13 +137,14 @@ func TestGreetedSocketHasALongerGraceAndGoesLast(t *testing.T) {
 				t.Fatalf("evicted %v, want %v", evicted, want)
 			}
 		}
-		arrive("offered", Offered)
-		arrive("greeted", Greeted)
-		arrive("silent", accepted)
-		wantEvictedAfter(helloGrace - 1)
+		offered, greeted := arrive("offered"), arrive("greeted")
+		arrive("silent")
+		wantEvictedAfter(time.Second - 1)
+		s.move(greeted, Greeted)
+		s.move(offered, Greeted)
+		s.move(offered, Offered)
 		wantEvictedAfter(1, "silent")
-		arrive("late", accepted)
-		wantEvictedAfter(offerGrace-helloGrace, "late", "greeted")
+		wantEvictedAfter(time.Second-1, "greeted")
 		wantEvictedAfter(time.Hour)
 	})
 }

@@ -19,12 +19,9 @@ const (
 	Offered
 )
 
-// When places or descriptors have run out, a socket that has had this long for
-// its next step gives way to a newcomer.
-const (
-	helloGrace = 100 * time.Millisecond
-	offerGrace = time.Second // it takes a round trip, and the dialler's queue pairs
-)
+// When places or descriptors have run out, a socket that has had this long for its
+// next step gives way to a newcomer. Much less would evict real diallers in a burst.
+const grace = time.Second
 
 var errEvicted = errors.New("the peer stalled while the listener was out of handshake places or descriptors, so it gave way to a newcomer")
 
@@ -33,22 +30,21 @@ type stranger struct {
 	evict context.CancelCauseFunc
 
 	// These are under the lock of strangers.
-	stage Stage
-	since time.Time
-	entry *list.Element // nil if it is in no list
+	since time.Time     // its last step
+	entry *list.Element // nil if it is not in line
 }
 
 // strangers picks the socket to evict.
 type strangers struct {
-	mu sync.Mutex
-	at [Offered]list.List // of *stranger, oldest first
+	mu   sync.Mutex
+	line list.List // of *stranger, the longest stalled first
 }
 
 func (s *strangers) move(who *stranger, to Stage) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.remove(who); to < Offered {
-		who.stage, who.since, who.entry = to, time.Now(), s.at[to].PushBack(who)
+		who.since, who.entry = time.Now(), s.line.PushBack(who)
 	}
 }
 
@@ -60,25 +56,24 @@ func (s *strangers) forget(who *stranger) {
 
 func (s *strangers) remove(who *stranger) {
 	if who.entry != nil {
-		s.at[who.stage].Remove(who.entry)
+		s.line.Remove(who.entry)
 		who.entry = nil
 	}
 }
 
-// evictOne reports whether any socket was past its grace. Silent ones go first.
+// evictOne reports whether any socket was past its grace.
 func (s *strangers) evictOne() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for stage, grace := range [Offered]time.Duration{accepted: helloGrace, Greeted: offerGrace} {
-		oldest := s.at[stage].Front()
-		if oldest == nil {
-			continue
-		}
-		if who, _ := oldest.Value.(*stranger); time.Since(who.since) >= grace {
-			s.remove(who)
-			who.evict(errEvicted)
-			return true
-		}
+	oldest := s.line.Front()
+	if oldest == nil {
+		return false
 	}
-	return false
+	who, _ := oldest.Value.(*stranger)
+	if time.Since(who.since) < grace {
+		return false
+	}
+	s.remove(who)
+	who.evict(errEvicted)
+	return true
 }
