@@ -20,7 +20,7 @@ const (
 	OpRead
 	OpCompareAndSwap
 	OpFetchAdd
-	OpInvalidate     // revokes the local window whose key is RemoteKey
+	OpInvalidate     // revokes the window, bound through this queue pair, whose key is RemoteKey
 	OpBind           // gives a window the key RemoteKey
 	OpSendInvalidate // sends, and revokes the peer's window whose key is RemoteKey
 )

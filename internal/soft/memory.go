@@ -195,6 +195,10 @@ func (w *window) unbind() {
 	}
 }
 
+// RefuseBinds makes every bind in the process fail while it is set. Tests use it
+// to stand in for a card whose windows do not work.
+var RefuseBinds atomic.Bool
+
 // bind carries out a bind request.
 func (q *queuePair) bind(r *request) bool {
 	w := r.window
@@ -202,7 +206,7 @@ func (q *queuePair) bind(r *request) bool {
 	defer w.mu.Unlock()
 	access := driver.Access(r.swap)
 	if w.closed || w.parent != nil || w.grant.domain != q.domain || r.key>>8 != w.grant.key()>>8 ||
-		access&^(remoteAccess|driver.LocalWrite) != 0 {
+		access&^(remoteAccess|driver.LocalWrite) != 0 || RefuseBinds.Load() {
 		return false
 	}
 	need := driver.WindowBind
@@ -223,8 +227,8 @@ func (q *queuePair) bind(r *request) bool {
 	return true
 }
 
-// invalidate unbinds the window that has the key. A peer may unbind only those tied to q.
-func (q *queuePair) invalidate(key uint32, byPeer bool) bool {
+// invalidate unbinds the window that has the key. As on mlx5, it must be tied to q.
+func (q *queuePair) invalidate(key uint32) bool {
 	g := grants.find(key >> 8)
 	if g == nil || g.window == nil {
 		return false
@@ -232,7 +236,7 @@ func (q *queuePair) invalidate(key uint32, byPeer bool) bool {
 	w := g.window
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.parent == nil || g.key() != key || g.domain != q.domain || byPeer && g.only != q {
+	if w.parent == nil || g.key() != key || g.only != q {
 		return false
 	}
 	w.unbind()

@@ -89,7 +89,7 @@ func (q *queuePair) advance(local bool) *request {
 		}
 		if r.status == driver.Success && !r.done {
 			r.done = true
-			if r.op == driver.OpBind && !q.bind(r) || r.op == driver.OpInvalidate && !q.invalidate(r.key, false) {
+			if r.op == driver.OpBind && !q.bind(r) || r.op == driver.OpInvalidate && !q.invalidate(r.key) {
 				r.status = driver.BindError
 			}
 		}

@@ -200,7 +200,7 @@ func (in *inbound) finish() {
 	case packet.WriteImm:
 		c.Op, c.Flags, c.Imm = driver.DidRecvWriteImm, driver.WithImm, h.Imm
 	case packet.SendInvalidate:
-		if !q.invalidate(h.Key, true) {
+		if !q.invalidate(h.Key) {
 			in.failReceive(driver.LocalAccessError, packet.AccessRefused)
 			return
 		}

@@ -91,6 +91,20 @@ func TestWindowLife(t *testing.T) {
 	})
 }
 
+func TestOnlyItsQueuePairInvalidatesAWindow(t *testing.T) {
+	eachPath(t, func(t *testing.T, a, b *end) {
+		target := b.memory(64)
+		w, bind := b.bind(target, 8, 8, driver.RemoteWrite)
+		closeLater(t, w)
+		b.post(bind)
+		b.next(driver.Success)
+		other, _ := connectEnds(b.another(), a.another())
+		other.post(driver.SendRequest{Op: driver.OpInvalidate, Flags: driver.Signaled, RemoteKey: bind.RemoteKey})
+		other.next(driver.BindError)
+		wantErr(t, target.Close(), syscall.EBUSY)
+	})
+}
+
 func TestLocalMistakes(t *testing.T) {
 	t.Run("source", func(t *testing.T) {
 		eachPath(t, func(_ *testing.T, a, _ *end) {
