@@ -136,6 +136,7 @@ func (c *core) tearDown() error {
 	if c.qp == nil {
 		err = c.poller.closeUnder(c)
 	} else {
+		// On an SRQ this waits until any receive that it took has its completion.
 		_ = c.qp.Fail() // its owner may have closed it
 	}
 	// Destroying a queue pair can erase its completions, the successful ones too.

@@ -53,7 +53,8 @@ func (b *bindings) revoke(a *anchor, r reach) (failures error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for w := range a.windows {
-		if r == lastBound && !slices.Contains(w.last[:], a) {
+		w.awaitClose()
+		if _, attached := a.windows[w]; !attached || r == lastBound && !slices.Contains(w.last[:], a) {
 			continue
 		}
 		if err := w.deallocate(); err != nil {

@@ -34,6 +34,7 @@ type Device struct {
 	info     DeviceInfo
 	attr     DeviceAttr
 	events   waiter
+	backlog  backlog
 	subjects subjects
 }
 

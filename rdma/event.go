@@ -56,11 +56,14 @@ func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 	if err != nil {
 		return Event{}, d.fail(op, err)
 	}
-	var e driver.Event
-	err = d.events.until(ctx, fd, func() (err error) {
-		e, err = d.drv.NextEvent()
-		return err
-	})
+	e, found := d.backlog.takeOrAttend()
+	if !found {
+		defer d.backlog.leave()
+		err = d.events.until(ctx, fd, func() (err error) {
+			e, err = d.readEvent()
+			return err
+		})
+	}
 	if err != nil {
 		return Event{}, d.fail(op, err)
 	}

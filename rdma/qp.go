@@ -63,7 +63,8 @@ type QP struct {
 	cfg      QPConfig
 	capacity Capacity
 	number   atomic.Uint32
-	windows  anchor // guarded by pd.bindings
+	windows  anchor      // guarded by pd.bindings
+	offSRQ   atomic.Bool // since its last reset, it has raised EventLastRequestReached
 
 	mu     sync.Mutex // taken before the queues' locks
 	closed bool
@@ -281,5 +282,6 @@ func (qp *QP) Close() error {
 	if err := qp.pd.bindings.destroy(&qp.windows, lastBound, qp.drv); err != nil {
 		return d.fail("destroy QP", err)
 	}
+	d.backlog.withdraw(qp.drv)
 	return errors.Join(qp.send.handles.releaseAll(), qp.life.close())
 }

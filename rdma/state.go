@@ -99,8 +99,18 @@ func (qp *QP) ReadyToSend(a RTSAttr) error {
 
 // Fail moves the queue pair to [StateError]. Every request still posted,
 // signalled or not, then completes as [Flushed].
+//
+// With an SRQ it waits, for up to a second, until the device has completed any
+// receive that the queue pair took. [Device.NextEvent] still gets every event.
 func (qp *QP) Fail() error {
-	return qp.control("move QP to ERROR", func() error { return qp.modify(&driver.QPAttr{State: driver.StateError}, 0) })
+	return qp.control("move QP to ERROR", func() error {
+		receiving := qp.state >= StateRTR && qp.state != StateError
+		err := qp.modify(&driver.QPAttr{State: driver.StateError}, 0)
+		if err == nil && receiving && qp.cfg.SRQ != nil {
+			qp.awaitLastRequest()
+		}
+		return err
+	})
 }
 
 // Reset returns the queue pair to [StateReset], from which it can be connected
@@ -115,6 +125,10 @@ func (qp *QP) Reset() error {
 		if err := qp.modify(&driver.QPAttr{State: driver.StateReset}, 0); err != nil {
 			qp.setState(was)
 			return err
+		}
+		if qp.cfg.SRQ != nil {
+			qp.pd.dev.readAhead() // or an event from before would count for the next failure
+			qp.offSRQ.Store(false)
 		}
 		return qp.pd.bindings.revoke(&qp.windows, lastBound)
 	})

@@ -16,6 +16,7 @@ type Window struct {
 
 	// These are guarded by pd.bindings.
 	drv     driver.Window // nil once closed
+	closing chan struct{} // set while the driver deallocates it, and closed after
 	last    [2]*anchor    // the queue pair and the region of its last bind
 	anchors map[*anchor]struct{}
 }
@@ -54,7 +55,7 @@ func (w *Window) NextKey() uint32 {
 	}
 	w.pd.bindings.mu.Lock()
 	defer w.pd.bindings.mu.Unlock()
-	if w.drv == nil {
+	if w.awaitClose(); w.drv == nil {
 		return 0
 	}
 	key := w.drv.RemoteKey()
@@ -75,11 +76,29 @@ func (w *Window) Close() error {
 	return w.life.close()
 }
 
+// awaitClose gives up the bindings' lock until no deallocation is under way.
+func (w *Window) awaitClose() {
+	for w.closing != nil {
+		done := w.closing
+		w.pd.bindings.mu.Unlock()
+		<-done
+		w.pd.bindings.mu.Lock()
+	}
+}
+
+// deallocate gives up the bindings' lock while it is in the driver. On a card
+// that is a firmware command, which must not hold up the domain's binds.
 func (w *Window) deallocate() error {
-	if w.drv == nil {
+	if w.awaitClose(); w.drv == nil {
 		return nil
 	}
-	if err := w.drv.Close(); err != nil {
+	drv := w.drv
+	w.closing = make(chan struct{})
+	w.pd.bindings.mu.Unlock()
+	err := drv.Close()
+	w.pd.bindings.mu.Lock()
+	close(w.closing)
+	if w.closing = nil; err != nil {
 		return err
 	}
 	w.drv = nil
@@ -105,6 +124,7 @@ func (qp *QP) postBind(r *SendRequest) error {
 	defer m.mu.Unlock()
 	qp.pd.bindings.mu.Lock()
 	defer qp.pd.bindings.mu.Unlock()
+	w.awaitClose()
 	switch {
 	case w.drv == nil:
 		return explain(ErrClosed, "the window")
