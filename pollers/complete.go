@@ -35,7 +35,7 @@ func (c *core) complete(wc *driver.Completion) {
 	case l == &c.receives:
 		c.received(r, wc, slot)
 	case r.isAtomic():
-		r.result.Prev = binary.NativeEndian.Uint64(l.cell(slot, atomicSize))
+		r.result.Prev = binary.NativeEndian.Uint64(l.cell(slot))
 	}
 	if r.posted == 0 && r != l.partial {
 		r.finish()
@@ -72,12 +72,20 @@ func (c *core) received(r *request, wc *driver.Completion, slot uint32) {
 		result.Bytes -= rdma.GRHSize
 		result.From = rdma.Endpoint{QPN: wc.SourceQPN, LID: wc.SourceLID}
 		if wc.Flags&driver.WithGRH != 0 {
-			result.From.GID = sourceGID(c.receives.cell(slot, rdma.GRHSize))
+			result.From.GID = sourceGID(c.receives.cell(slot)[:rdma.GRHSize])
 		}
 	}
-	if result.Bytes > r.size && !result.Written { // an empty receive's cell took them
-		r.err = &rdma.CompletionError{Status: rdma.LocalLengthError, QPN: wc.QPN}
+	if result.Bytes > r.size && !result.Written {
+		r.err = c.overflowed(wc.QPN)
 	}
+}
+
+// overflowed does what the device would have, had the padding not taken a message's excess.
+func (c *core) overflowed(qpn uint32) error {
+	if c.service == rdma.RC && c.refusal == nil {
+		go c.poller.failPair(c, qpn) // too slow for a goroutine that is polling
+	}
+	return c.noteFailure(&driver.Completion{Status: driver.LocalLengthError, QPN: qpn})
 }
 
 // sourceGID reads a routing header. It is an IPv6 header, except on RoCE v2 over

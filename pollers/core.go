@@ -3,16 +3,23 @@ package pollers
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math"
 	"slices"
 	"sync"
+	"syscall"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // receiveBit marks the ID of a receive.
 const receiveBit = 1 << 31
+
+// minReceive is what a shorter receive is padded to. mlx5 copies a message of up
+// to this size during the poll, and does not stop at the receive's last SGE.
+const minReceive = 64
 
 // core admits and posts the requests of a Queue, an SRQ or a DCT.
 type core struct {
@@ -31,6 +38,8 @@ type core struct {
 	iwarp, atomics bool
 	maxMessage     int
 	maxReadSGE     int
+	maxRecvSGE     int  // with the header and the padding
+	mustPad        bool // a short receive is unsafe without padding
 
 	stopped   chan struct{} // closed when refusal is first set
 	closeOnce sync.Once
@@ -50,6 +59,7 @@ func (c *core) describe(d *rdma.Device) error {
 	attr := d.Attr()
 	c.stopped = make(chan struct{})
 	c.iwarp, c.atomics, c.maxReadSGE, c.maxMessage = d.Info().IWARP, attr.Atomics, max(attr.MaxReadSGE, 1), math.MaxInt32
+	c.mustPad = attr.VendorID == driver.VendorMellanox || d.Info().Software
 	if c.iwarp {
 		c.maxReadSGE = 1
 	}
@@ -65,18 +75,18 @@ func (c *core) describe(d *rdma.Device) error {
 	return nil
 }
 
-// planReceives returns how many SGEs to ask the device for. UD needs one more
-// than the caller's, for the routing header.
+// planReceives returns how many SGEs to ask the device for: the caller's, one for
+// UD's routing header, and one for padding.
 func (c *core) planReceives(wanted, limit int) int {
-	sges, own := cmp.Or(wanted, min(defaultSGE, limit)), 0
+	sges, header := cmp.Or(wanted, min(defaultSGE, limit)), 0
+	if sges <= 0 || sges > limit {
+		return sges // for package rdma to refuse
+	}
 	if c.service == rdma.UD {
-		own = 1
+		header = 1
 	}
-	if sges > 0 && sges < limit {
-		sges += own
-	}
-	c.receives.width = sges - own
-	return sges
+	c.receives.width, c.maxRecvSGE = min(sges, limit-header), min(header+sges+1, limit)
+	return c.maxRecvSGE
 }
 
 // refusalOr returns the error that a new request would get, or else err.
@@ -165,7 +175,7 @@ func (c *core) postPiece(r *request) error {
 	c.sges = c.sges[:0]
 	switch {
 	case r.isAtomic():
-		word, err := l.cellSGE(c.domain, atomicSize)
+		word, err := l.cellSGE(c.domain, 0, atomicSize)
 		if err != nil {
 			return err
 		}
@@ -191,19 +201,38 @@ func (c *core) postPiece(r *request) error {
 func (c *core) postReceive(r *request) error {
 	l := &c.receives
 	c.sges = c.sges[:0]
-	// UD puts a routing header first, and siw takes no receive without memory.
-	if c.service == rdma.UD || c.iwarp && r.size == 0 {
-		header, err := l.cellSGE(c.domain, rdma.GRHSize)
+	total := r.size
+	if c.service == rdma.UD {
+		header, err := l.cellSGE(c.domain, 0, rdma.GRHSize)
 		if err != nil {
 			return err
 		}
-		c.sges = append(c.sges, header)
+		c.sges, total = append(c.sges, header), total+rdma.GRHSize
 	}
 	c.sges, _ = r.take(c.sges, l.width, c.maxMessage)
+	if err := c.pad(total); err != nil {
+		return err
+	}
 	c.oneRecv[0] = rdma.RecvRequest{ID: c.member.ID(l.nextSlot() | receiveBit), SGEs: c.sges}
 	if _, err := c.postRecv(c.oneRecv[:]); err != nil {
 		return err
 	}
 	l.occupy(r)
+	return nil
+}
+
+// pad brings a receive of total bytes up to minReceive. It also serves siw, which
+// takes no receive without memory.
+func (c *core) pad(total int) error {
+	switch {
+	case total >= minReceive:
+	case len(c.sges) < c.maxRecvSGE:
+		padding, err := c.receives.cellSGE(c.domain, total, minReceive)
+		c.sges = append(c.sges, padding)
+		return err
+	case c.mustPad:
+		return fmt.Errorf("pollers: a receive of under %d bytes needs one of the device's %d SGEs for padding; use fewer regions: %w",
+			minReceive, c.maxRecvSGE, syscall.EINVAL)
+	}
 	return nil
 }

@@ -1,6 +1,25 @@
 package pollers
 
+import "github.com/verbena-rdma/verbena/rdma"
+
 // LimitMessages stands in for a device whose largest message is n bytes.
 func (q *Queue) LimitMessages(n int) { q.core.maxMessage = n }
 
 var SourceGID = sourceGID
+
+// WatchReceives shows see the size of each receive, as the device gets it.
+func (q *Queue) WatchReceives(see func(bytes int)) {
+	c := q.core
+	if c.parent != nil {
+		c = c.parent
+	}
+	post := c.postRecv
+	c.postRecv = func(reqs []rdma.RecvRequest) (int, error) {
+		bytes := 0
+		for _, sge := range reqs[0].SGEs {
+			bytes += int(sge.Len)
+		}
+		see(bytes)
+		return post(reqs)
+	}
+}

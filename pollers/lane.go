@@ -18,11 +18,13 @@ type lane struct {
 	waiting []*engine.Signal // calls that need a slot, oldest first
 
 	// Each slot has a cell for what the device writes beside the caller's regions.
-	cells   []byte
-	cellsMR *rdma.MR
+	cells    []byte
+	cellSize int
+	cellsMR  *rdma.MR
 }
 
-func (l *lane) open(depth int) {
+func (l *lane) open(depth, cellSize int) {
+	l.cellSize = cellSize
 	l.slots, l.free = make([]*request, depth), make([]uint32, depth)
 	for i := range l.free {
 		l.free[i] = uint32(i)
@@ -61,15 +63,15 @@ func (l *lane) checkWidth(r *request, field string) error {
 		len(r.segments), l.width, field, syscall.EINVAL)
 }
 
-// cellSGE names the next slot's cell. The cells are registered on first use.
-func (l *lane) cellSGE(d *domain, size int) (_ rdma.SGE, err error) {
+// cellSGE names part of the next slot's cell. The cells are registered on first use.
+func (l *lane) cellSGE(d *domain, from, to int) (_ rdma.SGE, err error) {
 	if l.cellsMR == nil {
-		l.cells = make([]byte, size*len(l.slots))
+		l.cells = make([]byte, l.cellSize*len(l.slots))
 		if l.cellsMR, err = d.Register(l.cells, rdma.LocalWrite); err != nil {
 			return rdma.SGE{}, err
 		}
 	}
-	return l.cellsMR.SGE(int(l.nextSlot())*size, size)
+	return l.cellsMR.SGE(int(l.nextSlot())*l.cellSize+from, to-from)
 }
 
-func (l *lane) cell(slot uint32, size int) []byte { return l.cells[int(slot)*size:][:size] }
+func (l *lane) cell(slot uint32) []byte { return l.cells[int(slot)*l.cellSize:][:l.cellSize] }

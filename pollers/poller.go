@@ -95,8 +95,8 @@ func (p *Poller) open(c *core, pd *rdma.PD, sends, receives int, build func(*rdm
 	}
 	c.domain = p.domains[pd]
 	c.domain.users++
-	c.sends.open(sends)
-	c.receives.open(receives)
+	c.sends.open(sends, atomicSize)
+	c.receives.open(receives, minReceive)
 	p.cores[c] = struct{}{}
 	return nil
 }
@@ -111,6 +111,19 @@ func (p *Poller) forget(c *core) error {
 	}
 	delete(p.domains, c.domain.pd)
 	return c.domain.Close()
+}
+
+// failPair fails the queue pair numbered qpn, which is c's own or takes receives from c.
+func (p *Poller) failPair(c *core, qpn uint32) {
+	var qp *rdma.QP
+	p.mu.Lock()
+	for other := range p.cores {
+		if (other == c || other.parent == c) && other.qp.Number() == qpn {
+			qp = other.qp
+		}
+	}
+	p.mu.Unlock()
+	_ = qp.Fail() // it may have been closed since
 }
 
 // closeUnder closes the queues of an SRQ, or everything if parent is nil, and
