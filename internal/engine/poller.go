@@ -27,11 +27,13 @@ const (
 	Busy
 )
 
-// The first completion queue of a device is small. Each later one is four times
-// the last, up to maxDepth.
+// A device's completion queues are small until they fill, and each new one is then
+// four times the largest, up to grownDepth. mlx5 locks 64 bytes for each entry,
+// after rounding one more than the depth up to a power of two.
 const (
-	firstDepth = 1024
-	maxDepth   = 32767
+	firstDepth = 1<<10 - 1
+	grownDepth = 1<<14 - 1
+	maxDepth   = 1<<15 - 1
 )
 
 // One goroutine at a time polls a queue, so a large machine spreads its members
@@ -66,18 +68,12 @@ func (p *Poller) Join(dev *rdma.Device, depth int, h Handler) (*Member, error) {
 		return nil, errClosed
 	}
 	g := p.roomiest(dev, depth)
-	if g == nil {
-		limit := dev.Attr().MaxCQDepth
-		if depth > limit {
-			return nil, fmt.Errorf("verbena: %d requests do not fit in a completion queue of %s, which holds %d: lower the send and receive depths",
-				depth, dev.Info().Name, limit)
-		}
-		size := min(firstDepth<<(2*min(len(p.groups[dev]), 3)), maxDepth, limit)
-		var err error
-		if g, err = newGroup(dev, max(size, depth), p.mode); err != nil {
+	if g == nil || len(p.groups[dev]) < runtime.GOMAXPROCS(0)/processorsPerGroup {
+		if added, err := p.addGroup(dev, depth, g == nil); err == nil {
+			g = added
+		} else if g == nil {
 			return nil, err
 		}
-		p.groups[dev] = append(p.groups[dev], g)
 	}
 	g.reserved += depth
 	m := &Member{Group: g, poller: p, device: dev, depth: depth, handler: h}
@@ -85,14 +81,34 @@ func (p *Poller) Join(dev *rdma.Device, depth int, h Handler) (*Member, error) {
 	return m, nil
 }
 
-// roomiest returns the least loaded group with room, or nil if a new one is better.
-func (p *Poller) roomiest(dev *rdma.Device, depth int) *Group {
-	groups := p.groups[dev]
-	if len(groups) < runtime.GOMAXPROCS(0)/processorsPerGroup {
-		return nil
+// addGroup makes a group with room for depth, and a larger one if the others are full.
+func (p *Poller) addGroup(dev *rdma.Device, depth int, full bool) (*Group, error) {
+	limit := dev.Attr().MaxCQDepth
+	if depth > limit {
+		return nil, fmt.Errorf("verbena: %d requests do not fit in a completion queue of %s, which holds %d: lower the send and receive depths",
+			depth, dev.Info().Name, limit)
 	}
+	least := max(min(firstDepth, limit), depth)
+	size := least
+	for _, g := range p.groups[dev] {
+		if full && !g.stopped.Load() {
+			size = max(size, min(4*g.cq.Depth()+3, grownDepth, limit))
+		}
+	}
+	g, err := newGroup(dev, size, p.mode)
+	if err != nil && size > least { // there may be locked memory for a small one
+		g, err = newGroup(dev, least, p.mode)
+	}
+	if err == nil {
+		p.groups[dev] = append(p.groups[dev], g)
+	}
+	return g, err
+}
+
+// roomiest returns the least loaded group with room, or nil.
+func (p *Poller) roomiest(dev *rdma.Device, depth int) *Group {
 	var best *Group
-	for _, g := range groups {
+	for _, g := range p.groups[dev] {
 		fits := g.reserved+depth <= min(g.cq.Depth(), maxDepth) && !g.stopped.Load()
 		if fits && (best == nil || g.reserved < best.reserved) {
 			best = g

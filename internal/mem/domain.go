@@ -51,10 +51,19 @@ func (d *Domain) Close() error {
 	return errors.Join(errs...)
 }
 
-// withRoomToPin calls register. If that runs into the locked-memory limit, it
-// unpins whatever is unused and calls it again.
+// withRoomToPin is MakingRoom for a registration of n bytes.
 func withRoomToPin[T any](n int, register func() (T, error)) (T, error) {
-	v, err := register()
+	v, err := MakingRoom(register)
+	if cannotPin(err) {
+		err = fmt.Errorf("%w: cannot pin %d bytes: %w", ErrNoMemory, n, err)
+	}
+	return v, err
+}
+
+// MakingRoom calls create. If that runs into the locked-memory limit, as a card's
+// queues can too, it unpins whatever is unused and calls it again.
+func MakingRoom[T any](create func() (T, error)) (T, error) {
+	v, err := create()
 	if !cannotPin(err) {
 		return v, err
 	}
@@ -68,10 +77,7 @@ func withRoomToPin[T any](n int, register func() (T, error)) (T, error) {
 			_ = s.deregisterUnused() // the second try tells whether it helped
 		}
 	}
-	if v, err = register(); cannotPin(err) {
-		err = fmt.Errorf("%w: cannot pin %d bytes: %w", ErrNoMemory, n, err)
-	}
-	return v, err
+	return create()
 }
 
 // cannotPin recognises the locked-memory limit; one of 0 gives EPERM.

@@ -160,3 +160,20 @@ func TestPinFailureLeavesKeysInUseAlone(t *testing.T) {
 		check(t, r.Free())
 	}
 }
+
+func TestDomainUnpinsIdleSlabsForAQueue(t *testing.T) {
+	a, d := newAllocator(t, 0), newDomain(t)
+	r := alloc(t, a, 100)
+	mustPin(t, r, d)
+	createQueue := func() (int, error) {
+		if registrationsIn(d) > 0 {
+			return 0, unix.ENOMEM
+		}
+		return 1, nil
+	}
+	_, err := MakingRoom(createQueue)
+	wantErr(t, err, unix.ENOMEM)
+	check(t, r.Free())
+	_, err = MakingRoom(createQueue)
+	check(t, err)
+}
