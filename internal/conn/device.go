@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -21,6 +22,11 @@ type Device struct {
 	domain     *mem.Domain
 	eventsDone chan struct{}
 	stopEvents context.CancelFunc
+
+	vetting    sync.Once
+	useWindows atomic.Bool // leases are windows
+	// closingWindow is held for a call that blocks its thread, so that many take only one.
+	closingWindow sync.Mutex
 
 	mu       sync.Mutex
 	spareMRs []*rdma.MR // registering nothing; kept so that iWARP reads make no garbage
@@ -50,6 +56,7 @@ func (e *Env) device(name string) (*Device, error) {
 		Device: dev, info: dev.Info(), attr: dev.Attr(), pd: pd, domain: mem.NewDomain(pd),
 		eventsDone: make(chan struct{}), stopEvents: stop,
 	}
+	d.useWindows.Store(d.attr.SafeWindows)
 	e.devices[name] = d
 	go e.watchEvents(ctx, d)
 	return d, nil

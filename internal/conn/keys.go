@@ -35,7 +35,7 @@ func (c *Conn) makeKey(l *Lease, a mem.Access) (err error) {
 		l.deviceAccess |= rdma.RemoteAtomic
 	}
 	// No window can bind to memory that the device may not write.
-	if c.device.attr.SafeWindows && l.token.Len <= maxWindowSize && !l.hold.ReadOnly() {
+	if c.device.useWindows.Load() && l.token.Len <= maxWindowSize && !l.hold.ReadOnly() {
 		if l.parent, err = l.hold.MR(c.device.domain); err != nil {
 			return err
 		}
@@ -129,9 +129,18 @@ func (c *Conn) keyWorkDone(l *Lease) {
 		if l.window.binds < maxBinds && len(c.spareWindows) < maxSpareWindows {
 			c.spareWindows = append(c.spareWindows, l.window)
 		} else {
-			_ = l.window.Close()
+			c.discardWindow(l.window)
 		}
 		l.window = nil
 		c.endLease(l)
 	}
+}
+
+// discardWindow closes an unbound window, which is too slow for a goroutine that is polling.
+func (c *Conn) discardWindow(w *window) {
+	c.helpers.Go(func() {
+		c.device.closingWindow.Lock()
+		defer c.device.closingWindow.Unlock()
+		_ = w.Close()
+	})
 }

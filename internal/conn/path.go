@@ -6,9 +6,12 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/soft"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/rdma"
@@ -18,6 +21,13 @@ import (
 var (
 	kernelInline   = []int{220, 80, 0}
 	softwareInline = []int{wire.FrameSize}
+)
+
+// A device gives up after eight ack timeouts, so a long one rides out a pause of
+// the fabric. But a lost packet with none behind it stalls the connection for one.
+const (
+	minAckTimeout = 67 * time.Millisecond
+	maxAckTimeout = 268 * time.Millisecond
 )
 
 // path is a connection during its handshake. It implements handshake.Path.
@@ -38,6 +48,9 @@ func (e *Env) openPath(t wire.Transport, s Socket, terms terms) (_ *path, err er
 	}
 	if err != nil {
 		return nil, err
+	}
+	if t == wire.Verbs {
+		e.vetWindows(at)
 	}
 	c, err := e.newConn(at, terms)
 	if err != nil {
@@ -67,7 +80,8 @@ func (e *Env) newConn(at port, terms terms) (_ *Conn, err error) {
 		c.sq.depth = softRoCESendDepth
 	}
 	everyRequest := c.sq.depth + credit.Slots + bulkSendDepth + wire.MaxParts
-	if c.member, err = e.poller.Join(at.device.Device, everyRequest, c); err != nil {
+	c.member, err = mem.MakingRoom(func() (*engine.Member, error) { return e.poller.Join(at.device.Device, everyRequest, c) })
+	if err != nil {
 		c.ring.close()
 		return nil, err
 	}
@@ -112,7 +126,7 @@ func (c *Conn) openQPs(at port) (err error) {
 }
 
 func (d *Device) newQueuePair(cfg rdma.QPConfig) (queuePair, error) {
-	qp, err := d.pd.NewQP(cfg)
+	qp, err := mem.MakingRoom(func() (*rdma.QP, error) { return d.pd.NewQP(cfg) })
 	if err != nil {
 		return queuePair{}, err
 	}
@@ -179,13 +193,28 @@ func (p *path) Connect(peer wire.Offer) error {
 }
 
 func (c *Conn) connectQPs(peer wire.Offer) error {
-	connect := func(qp queuePair, e wire.Endpoint) error {
-		return qp.Connect(rdma.Endpoint{QPN: e.QPN, PSN: e.PSN, GID: e.GID, LID: e.LID, MTU: int(e.MTU), MaxReads: int(e.MaxReads)})
-	}
-	if err := connect(c.main, peer.Main); err != nil {
+	if err := c.connectQP(c.main, peer.Main); err != nil {
 		return err
 	}
-	return connect(c.bulk, peer.Bulk)
+	return c.connectQP(c.bulk, peer.Bulk)
+}
+
+// connectQP is QP.Connect with the connection's own ack timeout.
+func (c *Conn) connectQP(qp queuePair, peer wire.Endpoint) error {
+	if err := qp.Init(rdma.InitAttr{}); err != nil {
+		return err
+	}
+	err := qp.ReadyToReceive(rdma.RTRAttr{
+		Path: qp.PathTo(rdma.Endpoint{GID: peer.GID, LID: peer.LID}),
+		MTU:  min(int(peer.MTU), qp.Endpoint().MTU), DestQPN: peer.QPN, RecvPSN: peer.PSN,
+	})
+	if err != nil {
+		return err
+	}
+	return qp.ReadyToSend(rdma.RTSAttr{
+		MaxReadsIssued: min(c.device.attr.MaxReadsIssued, max(int(peer.MaxReads), 1)),
+		Timeout:        min(max(c.pace/16, minAckTimeout), maxAckTimeout),
+	})
 }
 
 func (p *path) Prove(ctx context.Context) error {
