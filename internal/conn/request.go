@@ -179,7 +179,7 @@ func (c *Conn) enlist(r *request) {
 // detach has r report to a future instead of its caller.
 func (c *Conn) detach(r *request) *engine.Future {
 	r.future, r.orphan = c.member.NewFuture(&c.mu, r), true
-	r.future.OneSided = r.signal.OneSided
+	r.future.SetOneSided(r.signal.OneSided)
 	return r.future
 }
 

@@ -28,19 +28,18 @@ type Request interface {
 // Future is the outcome of one request. It has no lock of its own, but shares
 // that of whoever resolves it.
 type Future struct {
-	OneSided bool // as in Signal
-
 	resolved atomic.Bool
 	bytes    int
 	err      error
 	detail   *Detail
 
-	group   *Group
-	mu      *sync.Mutex
-	request Request
-	waiter  *Signal
-	others  []*Signal
-	done    chan struct{}
+	oneSided bool
+	group    *Group
+	mu       *sync.Mutex
+	request  Request
+	waiter   *Signal
+	others   []*Signal
+	done     chan struct{}
 }
 
 // Detail is pollers.Result, for the few requests that report more than a size.
@@ -63,6 +62,9 @@ func (f *Future) Detail() *Detail { return f.detail }
 func (g *Group) NewFuture(mu *sync.Mutex, r Request) *Future {
 	return &Future{group: g, mu: mu, request: r}
 }
+
+// SetOneSided, called before the future is shared, sets Signal.OneSided for its waiters.
+func (f *Future) SetOneSided(oneSided bool) { f.oneSided = oneSided }
 
 // Resolved returns a future whose outcome is known already.
 func Resolved(bytes int, err error) *Future {
@@ -110,7 +112,7 @@ func (f *Future) await(ctx context.Context) error {
 	s, _ := signals.Get().(*Signal)
 	defer signals.Put(s)
 	s.Reset()
-	s.OneSided = f.OneSided
+	s.OneSided = f.oneSided
 
 	f.mu.Lock()
 	switch {
