@@ -47,11 +47,11 @@ func sampleRunQueue(period time.Duration, gauge *engine.Gauge) {
 	q := &runQueue
 	if turnOf(runtime.NumGoroutine()) < period {
 		q.lastWait.Store(0)
-	} else if start := uptime(); q.joined.CompareAndSwap(0, int64(start)) {
+	} else if start := engine.Uptime(); q.joined.CompareAndSwap(0, int64(start)) {
 		q.length.Store(-1)
 		q.length.Store(int64(gauge.Runnable()))
 		runtime.Gosched()
-		q.lastWait.Store(int64(uptime() - start))
+		q.lastWait.Store(int64(engine.Uptime() - start))
 		q.joined.Store(0)
 	}
 }
@@ -60,7 +60,7 @@ func sampleRunQueue(period time.Duration, gauge *engine.Gauge) {
 func graceNeeded(pace, period time.Duration) time.Duration {
 	wait := time.Duration(runQueue.lastWait.Load())
 	if joined := runQueue.joined.Load(); joined != 0 {
-		wait = max(wait, uptime()-time.Duration(joined))
+		wait = max(wait, engine.Uptime()-time.Duration(joined))
 	}
 	if wait < max(period/2, minStarvation) {
 		return 0

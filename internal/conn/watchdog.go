@@ -41,10 +41,6 @@ type bucket struct {
 	last      atomic.Int64 // the uptime of its last tick
 }
 
-var epoch = time.Now()
-
-func uptime() time.Duration { return time.Since(epoch) }
-
 func bucketPeriod(b int) time.Duration { return time.Millisecond << b }
 
 func startWatching(c *Conn) {
@@ -54,7 +50,7 @@ func startWatching(c *Conn) {
 	c.bucket = min(max(bits.Len64(uint64(c.pace/ticksPerTimeout/time.Millisecond))-1, 0), tickBuckets-1)
 	b := &w.buckets[c.bucket]
 	if len(b.conns) == 0 {
-		b.last.Store(int64(uptime()))
+		b.last.Store(int64(engine.Uptime()))
 	}
 	b.conns = append(b.conns, c)
 	c.place = len(b.conns)
@@ -129,7 +125,7 @@ func (b *bucket) takeDue(period, shortest time.Duration) ([]*Conn, time.Duration
 	if conns == nil {
 		return nil, 0
 	}
-	last, now := b.last.Load(), uptime()
+	last, now := b.last.Load(), engine.Uptime()
 	elapsed := now - time.Duration(last)
 	if elapsed < period-shortest/2 || !b.last.CompareAndSwap(last, int64(now)) {
 		return nil, 0

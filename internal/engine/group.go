@@ -49,7 +49,7 @@ func newGroup(dev *rdma.Device, depth int, mode Mode) (*Group, error) {
 		return nil, err
 	}
 	g := &Group{mode: mode, channel: channel, activity: new(atomic.Uint64)}
-	g.briefly, g.betweenPauses = briefly(), max(briefly()/pausesPerSpin, shortestPause)
+	g.briefly, g.betweenPauses = briefly(), max(briefly()/pausesPerSpin, minPauseGap)
 	if g.cq, err = dev.NewCQ(rdma.CQConfig{Depth: depth, Channel: channel}); err != nil {
 		_ = channel.Close()
 		return nil, err

@@ -75,10 +75,10 @@ func (g *Group) Attend() {
 	}
 }
 
-func (g *Group) noteDeparture() { g.departed.Store(int64(now())) }
+func (g *Group) noteDeparture() { g.departed.Store(int64(Uptime())) }
 
 func (g *Group) noteReturn() {
-	if now()-time.Duration(g.departed.Load()) > g.briefly {
+	if Uptime()-time.Duration(g.departed.Load()) > g.briefly {
 		g.streak.Store(0)
 	} else if g.streak.Add(1) >= g.streakGoal.Load() {
 		g.lazy.Store(true)

@@ -13,12 +13,11 @@ const (
 	usualSpin   = 200 * time.Microsecond
 	longestSpin = 5 * time.Millisecond
 
-	// A look at the clock costs a poll or two, a pause, in which the spinner offers
-	// its core to other threads, a dozen, and so does a look at Go's run queues.
-	pollsPerLook   = 16
-	pausesPerSpin  = 512
-	shortestPause  = 2 * time.Microsecond // between pauses
-	pausesPerGauge = 16
+	// Whatever a spinner does besides polling delays it, so each thing is as rare as it is dear.
+	pollsPerLook   = 16  // at the clock and the context
+	pausesPerSpin  = 512 // in each, it offers its core to other threads
+	pausesPerGauge = 16  // of Go's run queues
+	minPauseGap    = 2 * time.Microsecond
 )
 
 // briefly is how long a waiter polls without result before it sleeps. It must
@@ -29,9 +28,9 @@ var briefly = sync.OnceValue(func() time.Duration {
 	const samples, usualCall, callsPerSpin = 16, 400 * time.Nanosecond, 8192
 	quickest := time.Hour
 	for range samples {
-		start := now()
+		start := Uptime()
 		os.Getppid()
-		quickest = min(quickest, now()-start)
+		quickest = min(quickest, Uptime()-start)
 	}
 	return min(max(callsPerSpin*(quickest-usualCall), usualSpin), longestSpin)
 })
@@ -58,7 +57,8 @@ func (r *Gauge) Runnable() int {
 
 var epoch = time.Now()
 
-func now() time.Duration { return time.Since(epoch) }
+// Uptime is a clock that is cheaper to read than time.Now.
+func Uptime() time.Duration { return time.Since(epoch) }
 
 // spin polls until s is fired or polling stops paying. The keeper spins with
 // its own signal, and stops as soon as a waiter comes.
@@ -88,7 +88,7 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		if ended(done) || g.stopped.Load() || !isKeeper && g.outranked(s) {
 			return
 		}
-		t, moved := now(), g.activity.Load()
+		t, moved := Uptime(), g.activity.Load()
 		mayBeCrowded := crowded || found // a completion may have woken a goroutine
 		switch {
 		case deadline == 0:
@@ -104,7 +104,7 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 				yieldThread()
 			}
 			mayBeCrowded = mayBeCrowded || pauses%pausesPerGauge == 0
-			nextPause, pauses = now()+g.betweenPauses, pauses+1
+			nextPause, pauses = Uptime()+g.betweenPauses, pauses+1
 		}
 		if mayBeCrowded {
 			crowded = g.giveWay(isKeeper)

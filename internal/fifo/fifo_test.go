@@ -32,3 +32,25 @@ func TestQueueBehavesLikeASlice(t *testing.T) {
 		}
 	})
 }
+
+func TestItemsKeepTheirNumbersAsTheQueueGrows(t *testing.T) {
+	var q Queue[uint64]
+	for n := range uint64(100) {
+		if item := q.Add(); *item != 0 || q.Tail() != n+1 {
+			t.Fatalf("item %d came as %d, with %d to follow", n, *item, q.Tail())
+		}
+		*q.Numbered(n) = n
+		if n%3 == 0 {
+			q.Drop()
+		}
+	}
+	for n := q.Head(); n < q.Tail(); n++ {
+		if got := *q.Numbered(n); got != n {
+			t.Fatalf("item %d is %d", n, got)
+		}
+	}
+	q.RemoveAll(func(n *uint64) bool { return *n%30 != 0 })
+	if q.Len() != 2 || *q.At(0) != 60 || *q.At(1) != 90 {
+		t.Fatalf("%d items are left, the first being %d; want 60 and 90", q.Len(), *q.At(0))
+	}
+}

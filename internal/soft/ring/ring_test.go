@@ -23,6 +23,16 @@ func write(e *End, record []byte) []byte {
 	return record[:n]
 }
 
+// writeInPlace is write for a record that goes whole or not at all.
+func writeInPlace(e *End, record []byte) []byte {
+	room := e.RoomFor(len(record))
+	if room == nil {
+		return nil
+	}
+	e.Commit(copy(room, record))
+	return record
+}
+
 func read(t *testing.T, e *End) []byte {
 	t.Helper()
 	record, err := e.Peek()
@@ -69,8 +79,11 @@ func TestRecordsArriveInOrder(t *testing.T) {
 	var queue [][]byte
 	for i := range 20000 {
 		if eagerness := 2 + i/1000%2*5; rng.IntN(10) < eagerness {
-			record := write(a, noise[rng.IntN(maxRecord):][:1+rng.IntN(maxRecord>>(i/2000))])
-			if record != nil {
+			record, send := noise[rng.IntN(maxRecord):][:1+rng.IntN(maxRecord>>(i/2000))], write
+			if len(record) <= minRecord && rng.IntN(2) == 0 {
+				send = writeInPlace
+			}
+			if record = send(a, record); record != nil {
 				queue = append(queue, record)
 			} else if len(queue) == 0 {
 				t.Fatal("an empty ring has no room")
