@@ -19,7 +19,7 @@ type SRQ struct {
 }
 
 // NewSRQ makes a shared receive queue for queue pairs of one service, RC or UD.
-// cfg.SGE defaults to 16, or the device's limit if that is less.
+// cfg.RecvSGE defaults to 16, or the device's limit if that is less.
 func (p *Poller) NewSRQ(pd *rdma.PD, service rdma.QPType, cfg rdma.SRQConfig) (*SRQ, error) {
 	if err := p.check(pd); err != nil {
 		return nil, err
@@ -42,7 +42,7 @@ func (p *Poller) NewSRQ(pd *rdma.PD, service rdma.QPType, cfg rdma.SRQConfig) (*
 
 func (c *core) planSRQ(cfg rdma.SRQConfig, attr rdma.DeviceAttr) rdma.SRQConfig {
 	cfg.Depth = cmp.Or(cfg.Depth, min(defaultSRQDepth, attr.MaxSRQDepth), 1)
-	cfg.SGE = c.planReceives(cfg.SGE, attr.MaxSRQSGE)
+	cfg.RecvSGE = c.planReceives(cfg.RecvSGE, attr.MaxSRQSGE)
 	return cfg
 }
 

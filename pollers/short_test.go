@@ -23,7 +23,7 @@ func eachReceiver(t *testing.T, test func(r *rig, a, b *pollers.Queue)) {
 	})
 	t.Run("shared", func(t *testing.T) {
 		r := start(t)
-		srq, err := r.poller.NewSRQ(r.pd, rdma.RC, rdma.SRQConfig{SGE: 2})
+		srq, err := r.poller.NewSRQ(r.pd, rdma.RC, rdma.SRQConfig{RecvSGE: 2})
 		r.check(err)
 		b, err := srq.NewQueue(rdma.QPConfig{})
 		r.check(err)

@@ -79,14 +79,14 @@ type Completion struct {
 	Flags        CompletionFlags
 }
 
-func (c *Completion) set(d *driver.Completion) {
+func copyCompletion(c *Completion, d *driver.Completion) {
 	c.ID, c.Bytes, c.Imm, c.QPN = d.ID, d.Bytes, d.Imm, d.QPN
 	c.SourceQPN, c.VendorError, c.SourceLID, c.ServiceLevel = d.SourceQPN, d.VendorError, d.SourceLID, d.ServiceLevel
 	c.Status, c.Op, c.Flags = Status(d.Status), CompletionOp(d.Op), CompletionFlags(d.Flags)
 }
 
 // Err returns nil if the request succeeded, and otherwise a [*CompletionError].
-func (c *Completion) Err() error {
+func (c Completion) Err() error {
 	if c.Status == Success {
 		return nil
 	}

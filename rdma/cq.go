@@ -101,7 +101,7 @@ func (cq *CQ) Poll(into []Completion) (int, error) {
 	}
 	n, err := cq.drv.Poll(cq.scratch[:want])
 	for i := range n {
-		into[i].set(&cq.scratch[i])
+		copyCompletion(&into[i], &cq.scratch[i])
 	}
 	cq.mu.Unlock()
 	if err != nil {

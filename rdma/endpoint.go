@@ -10,18 +10,18 @@ import (
 
 // Endpoint is what a peer must know to reach a queue pair. Send it by any means.
 type Endpoint struct {
-	QPN, PSN uint32
-	LID      uint16
-	GID      GID
-	MTU      int // in bytes; 0: unknown, taken to be the same as the other side's
-	MaxReads int // reads and atomics that it serves at once; 0: unknown, taken to be 1
+	QPN, PSN       uint32
+	LID            uint16
+	GID            GID
+	MTU            int // in bytes; 0: unknown, taken to be the same as the other side's
+	MaxReadsServed int // reads and atomics that it serves at once; 0: unknown, taken to be 1
 }
 
 // max24 is the largest queue pair number, and the largest packet sequence number.
 const max24 = 1<<24 - 1
 
 func (e Endpoint) String() string {
-	return fmt.Sprintf("qpn=%d,psn=%d,lid=%d,gid=%v,mtu=%d,reads=%d", e.QPN, e.PSN, e.LID, e.GID, e.MTU, e.MaxReads)
+	return fmt.Sprintf("qpn=%d,psn=%d,lid=%d,gid=%v,mtu=%d,reads=%d", e.QPN, e.PSN, e.LID, e.GID, e.MTU, e.MaxReadsServed)
 }
 
 // MarshalText gives one word, such as
@@ -58,7 +58,7 @@ func parseEndpoint(text string) (Endpoint, error) {
 	}
 	e := Endpoint{
 		QPN: uint32(number("qpn", max24)), PSN: uint32(number("psn", max24)), LID: uint16(number("lid", math.MaxUint16)),
-		MTU: int(number("mtu", maxMTU)), MaxReads: int(number("reads", math.MaxUint8)),
+		MTU: int(number("mtu", maxMTU)), MaxReadsServed: int(number("reads", math.MaxUint8)),
 	}
 	addr, bad := netip.ParseAddr(fields["gid"])
 	if err == nil && bad != nil {

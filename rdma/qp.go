@@ -255,7 +255,7 @@ func (qp *QP) Endpoint() Endpoint {
 	defer qp.mu.Unlock()
 	return Endpoint{
 		QPN: qp.Number(), PSN: qp.psn, LID: qp.local.lid, GID: qp.local.gid.GID, MTU: qp.local.mtu,
-		MaxReads: qp.pd.dev.readsServed(),
+		MaxReadsServed: qp.pd.dev.readsServed(),
 	}
 }
 

@@ -77,8 +77,8 @@ func (qp *QP) PostRecv(reqs []RecvRequest) (posted int, err error) {
 
 // SRQConfig describes a shared receive queue.
 type SRQConfig struct {
-	Depth int // 0: 256
-	SGE   int // for each receive; 0: 1
+	Depth   int // 0: 256
+	RecvSGE int // for each receive; 0: 1
 }
 
 const defaultSRQDepth = 256
@@ -112,10 +112,10 @@ func (s *SRQ) build(cfg SRQConfig) (err error) {
 	if d.attr.MaxSRQ == 0 {
 		return unsupported("the device has no shared receive queues")
 	}
-	if err := firstError(inRange("Depth", cfg.Depth, d.attr.MaxSRQDepth), inRange("SGE", cfg.SGE, d.attr.MaxSRQSGE)); err != nil {
+	if err := firstError(inRange("Depth", cfg.Depth, d.attr.MaxSRQDepth), inRange("RecvSGE", cfg.RecvSGE, d.attr.MaxSRQSGE)); err != nil {
 		return err
 	}
-	s.depth, s.recv.maxSGE = cmp.Or(cfg.Depth, min(defaultSRQDepth, d.attr.MaxSRQDepth)), cmp.Or(cfg.SGE, 1)
+	s.depth, s.recv.maxSGE = cmp.Or(cfg.Depth, min(defaultSRQDepth, d.attr.MaxSRQDepth)), cmp.Or(cfg.RecvSGE, 1)
 	if s.drv, err = s.pd.drv.NewSRQ(s.depth, s.recv.maxSGE); err != nil {
 		return explainNoMemory(err)
 	}

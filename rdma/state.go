@@ -146,7 +146,7 @@ func (qp *QP) Connect(peer Endpoint) error {
 		rts := RTSAttr{MaxReadsIssued: qp.pd.dev.readsIssued()}
 		if qp.cfg.Type == RC || qp.cfg.Type == UC {
 			rtr = RTRAttr{Path: qp.pathTo(peer), MTU: min(peer.MTU, qp.local.mtu), DestQPN: peer.QPN, RecvPSN: peer.PSN}
-			rts.MaxReadsIssued = min(rts.MaxReadsIssued, max(peer.MaxReads, 1))
+			rts.MaxReadsIssued = min(rts.MaxReadsIssued, max(peer.MaxReadsServed, 1))
 		}
 		if qp.state == StateReset {
 			if err := qp.toInit(InitAttr{}); err != nil {

@@ -73,7 +73,7 @@ func TestConnectChoosesSoundSettings(t *testing.T) {
 		equal(t, "the timeout", got.Timeout.Round(time.Millisecond), 67*time.Millisecond)
 		equal(t, "the retries", [2]int{got.Retries, got.RNRRetries}, [2]int{7, 7})
 		equal(t, "the RNR timer", got.MinRNRTimer, 640*time.Microsecond)
-		equal(t, "the reads in flight", got.MaxReadsIssued, min(e.dev.Attr().MaxReadsIssued, b.qp.Endpoint().MaxReads))
+		equal(t, "the reads in flight", got.MaxReadsIssued, min(e.dev.Attr().MaxReadsIssued, b.qp.Endpoint().MaxReadsServed))
 	}
 }
 

@@ -127,7 +127,7 @@ func TestTimerCodes(t *testing.T) {
 const endpointText = "qpn=17,psn=16777215,lid=3,gid=::ffff:192.0.2.1,mtu=4096,reads=16"
 
 func TestEndpointText(t *testing.T) {
-	want := Endpoint{QPN: 17, PSN: max24, LID: 3, GID: gidOf("192.0.2.1"), MTU: 4096, MaxReads: 16}
+	want := Endpoint{QPN: 17, PSN: max24, LID: 3, GID: gidOf("192.0.2.1"), MTU: 4096, MaxReadsServed: 16}
 	if got := string(succeed(want.MarshalText())); got != endpointText {
 		t.Errorf("got %s", got)
 	}

@@ -91,7 +91,7 @@ func TestNewRequestWaitsForAnAbandonedOne(t *testing.T) {
 	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
 		a, b := rdmatest.Pair(t, cfg)
 		c, d := rdmatest.Pair(t, cfg)
-		_, _, remote := share(t, b, a, pattern(1, 32), mr.Read)
+		_, _, remote := share(t, b, a, pattern(1, 32), mr.Read|mr.Write)
 		buf := region(t, a.Runtime, make([]byte, 64))
 		shared, apart := slice(t, buf, 0, 32), slice(t, buf, 32, 32)
 		release := rdmatest.Hold(t, a.Conn)
@@ -102,6 +102,8 @@ func TestNewRequestWaitsForAnAbandonedOne(t *testing.T) {
 		check(t, c.Conn.Send(testenv.Context(t), apart))
 		wantMessage(t, d.Conn, make([]byte, 32))
 		wantNothingHappened(t, c.Conn.Send(testenv.Within(t, moment), shared), context.DeadlineExceeded)
+		wantNothingHappened(t, a.Conn.Write(testenv.Within(t, moment), remote, shared), context.DeadlineExceeded)
+		wantNothingHappened(t, a.Conn.Read(testenv.Within(t, moment), remote, shared), context.DeadlineExceeded)
 
 		sent := inBackground(func() error { return c.Conn.Send(testenv.Context(t), shared) })
 		release()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/pollers"
 	"github.com/verbena-rdma/verbena/rdma"
 	"github.com/verbena-rdma/verbena/rdmatest"
 	"github.com/verbena-rdma/verbena/runtime"
@@ -190,6 +191,31 @@ func TestMistakesAreRefusedAndHarmNothing(t *testing.T) {
 		wantUsable(t, a, b)
 		wantBytes(t, target.Bytes(), make([]byte, 64))
 		wantBytes(t, good.Bytes(), pattern(1, 64))
+	})
+}
+
+// The memory is registered already, and has a new owner, so only the handle's generation tells.
+func TestStaleHandleNeverReachesTheNextOwnersBytes(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		ctx := testenv.Context(t)
+		target, _, remote := share(t, b, a, make([]byte, 64), mr.Read|mr.Write)
+		stale := region(t, a.Runtime, pattern(1, 64))
+		check(t, a.Conn.Write(ctx, remote, stale))
+		check(t, stale.Free())
+		next := region(t, a.Runtime, pattern(2, 64))
+		wantError(t, a.Conn.Write(ctx, remote, stale), mr.ErrFreed)
+		wantError(t, a.Conn.Read(ctx, remote, stale), mr.ErrFreed)
+		wantError(t, a.Conn.Send(ctx, stale), mr.ErrFreed)
+		for _, f := range []*pollers.Future{
+			a.Conn.WriteAsync(ctx, remote, stale), a.Conn.ReadAsync(ctx, remote, stale), a.Conn.SendAsync(ctx, stale),
+			a.Conn.ReadBatch(ctx, []runtime.Transfer{{Local: stale, Remote: remote}}),
+		} {
+			_, err := f.Wait(ctx)
+			wantError(t, err, mr.ErrFreed)
+		}
+		wantUsable(t, a, b)
+		wantBytes(t, target.Bytes(), pattern(1, 64))
+		wantBytes(t, next.Bytes(), pattern(2, 64))
 	})
 }
 

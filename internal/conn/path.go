@@ -148,7 +148,7 @@ func (c *Conn) during(step func() error) error {
 }
 
 func endpointToWire(e rdma.Endpoint) wire.Endpoint {
-	return wire.Endpoint{QPN: e.QPN, PSN: e.PSN, GID: e.GID, LID: e.LID, MTU: uint16(e.MTU), MaxReads: uint8(min(e.MaxReads, math.MaxUint8))}
+	return wire.Endpoint{QPN: e.QPN, PSN: e.PSN, GID: e.GID, LID: e.LID, MTU: uint16(e.MTU), MaxReads: uint8(min(e.MaxReadsServed, math.MaxUint8))}
 }
 
 func (p *path) Offer() wire.Offer {
