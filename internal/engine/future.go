@@ -63,7 +63,7 @@ func (g *Group) NewFuture(mu *sync.Mutex, r Request) *Future {
 	return &Future{group: g, mu: mu, request: r}
 }
 
-// SetOneSided, called before the future is shared, sets Signal.OneSided for its waiters.
+// SetOneSided sets Signal.OneSided for its waiters. It comes before the future is shared.
 func (f *Future) SetOneSided(oneSided bool) { f.oneSided = oneSided }
 
 // Resolved returns a future whose outcome is known already.
