@@ -21,6 +21,7 @@ import (
 const (
 	stackSize = 256 << 10 // a provider needs a few KiB; untouched pages cost nothing
 	guardSize = 64 << 10  // at the bottom of each
+	headroom  = 64        // at the top, where a crash report looks for arguments
 	maxStacks = 128
 )
 
@@ -47,7 +48,7 @@ func (s *stacks) open() (err error) {
 	for i := range s.all {
 		usable := s.memory[i*stackSize:][guardSize:stackSize]
 		err = errors.Join(err, os.NewSyscallError("mprotect", unix.Mprotect(usable, unix.PROT_READ|unix.PROT_WRITE)))
-		s.all[i].top = addressOf(&usable[0]) + uintptr(len(usable))
+		s.all[i].top = addressOf(&usable[0]) + uintptr(len(usable)-headroom)
 	}
 	return err
 }

@@ -6,6 +6,8 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"os"
+	"os/exec"
 	"runtime"
 	"runtime/pprof"
 	"sync"
@@ -70,6 +72,27 @@ func TestDirectCallsSurviveSignalsAndSharing(t *testing.T) {
 	}
 }
 
+// Whoever sends SIGQUIT to a process that hangs, or meets a fault in a provider, needs the report.
+func TestCrashInADirectCallReportsEveryGoroutine(t *testing.T) {
+	const variable = "VERBENA_TEST_CRASH_IN"
+	arguments := map[string][3]uintptr{"raise": {uintptr(unix.SIGQUIT)}, "memset": {8, 0, 64}}
+	if name := os.Getenv(variable); name != "" {
+		fn, _ := purego.Dlsym(purego.RTLD_DEFAULT, name)
+		c, a := caller{stack: openStacks(t).next()}, arguments[name]
+		defer func() { t.Errorf("the process went on after %v", recover()) }()
+		c.call(fn, a[0], a[1], a[2])
+		return
+	}
+	for name := range arguments {
+		child := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$")
+		child.Env = append(os.Environ(), variable+"="+name, "GOTRACEBACK=all")
+		out, err := child.CombinedOutput()
+		if err == nil || !bytes.Contains(out, []byte("main.main()")) || bytes.Contains(out, []byte("went on")) {
+			t.Errorf("%s: got %v, and no report of the main goroutine:\n%s", name, err, out)
+		}
+	}
+}
+
 func TestEveryStackEndsAtAGuard(t *testing.T) {
 	s := openStacks(t)
 	for i := range s.all {
@@ -77,7 +100,7 @@ func TestEveryStackEndsAtAGuard(t *testing.T) {
 		if _, _, err := unix.Syscall(unix.SYS_GETRANDOM, addressOf(&edge[0]), 1, 0); !errors.Is(err, unix.EFAULT) {
 			t.Errorf("writing below stack %d gave %v, want EFAULT", i, err)
 		}
-		if top := s.all[i].top; top%16 != 0 || top != addressOf(&edge[1])+stackSize-guardSize {
+		if top := s.all[i].top; top%16 != 0 || top != addressOf(&edge[1])+stackSize-guardSize-headroom {
 			t.Errorf("stack %d has its top at %#x", i, top)
 		}
 	}
