@@ -61,6 +61,21 @@ func TestLeasesAreWindowsOnlyIfBindsWork(t *testing.T) {
 	}
 }
 
+func TestWindowsAreTriedAgainAfterAPassingFailure(t *testing.T) {
+	e := newEnv(t, time.Hour)
+	e.cfg.Device = soft.Name
+	at, err := e.choosePort(nil)
+	check(t, err)
+	down := at
+	down.number = 9
+	if e.vetWindows(down); at.device.useWindows.Load() {
+		t.Fatal("windows that were never tried are in use")
+	}
+	if e.vetWindows(at); !at.device.useWindows.Load() {
+		t.Fatal("windows stayed off")
+	}
+}
+
 func TestWornWindowIsClosedOffTheCompletionPath(t *testing.T) {
 	e := newEnv(t, time.Hour)
 	m := newMock(t, e)

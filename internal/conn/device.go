@@ -23,7 +23,8 @@ type Device struct {
 	eventsDone chan struct{}
 	stopEvents context.CancelFunc
 
-	vetting    sync.Once
+	vetting    sync.Mutex
+	vetted     bool
 	useWindows atomic.Bool // leases are windows
 	// closingWindow is held for a call that blocks its thread, so that many take only one.
 	closingWindow sync.Mutex

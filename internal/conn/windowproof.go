@@ -24,16 +24,20 @@ const (
 // claim them and refuse every bind, and a failed bind loses its connection.
 func (e *Env) vetWindows(at port) {
 	d := at.device
-	d.vetting.Do(func() {
-		if !d.attr.SafeWindows {
-			return
-		}
-		if err := proveWindows(at); err != nil {
-			d.useWindows.Store(false)
-			e.cfg.Log.Warn("memory windows do not work, so leases are registrations", zap.String("device", d.info.Name), zap.Error(err))
-		}
-	})
+	d.vetting.Lock()
+	defer d.vetting.Unlock()
+	if d.vetted || !d.attr.SafeWindows {
+		return
+	}
+	err := proveWindows(at)
+	d.vetted = !errors.Is(err, errNotTried)
+	if d.useWindows.Store(err == nil); err != nil {
+		e.cfg.Log.Warn("memory windows do not work, so leases are registrations", zap.String("device", d.info.Name), zap.Error(err))
+	}
 }
+
+// errNotTried marks a failure that may pass, such as a shortage of locked memory.
+var errNotTried = errors.New("they could not be tried, and will be again at the next connection")
 
 // windowProof is a throwaway pair of queue pairs that are connected to each other.
 type windowProof struct {
@@ -51,7 +55,7 @@ func proveWindows(at port) error {
 	var p windowProof
 	defer p.close()
 	if err := p.open(at); err != nil {
-		return err
+		return fmt.Errorf("%w: %w", errNotTried, err)
 	}
 	rights, steps := rdma.RemoteRead|rdma.RemoteWrite, []rdma.Opcode{rdma.OpBind, rdma.OpWrite, rdma.OpRead}
 	if at.device.attr.Atomics {
