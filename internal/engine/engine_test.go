@@ -114,7 +114,7 @@ func TestCompletionJustBeforeTheArmIsNotLost(t *testing.T) {
 	r.lazy.Store(true)
 	r.interrupt()
 	<-r.gone
-	defer r.startKeeper()
+	defer r.startKeeper(true)
 
 	for range 3 {
 		f, post := r.prepare()

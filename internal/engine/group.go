@@ -63,7 +63,7 @@ func newGroup(dev *rdma.Device, depth int, mode Mode) (*Group, error) {
 	if dev.Info().Software {
 		g.activity = soft.Activity(channel.FD())
 	}
-	g.startKeeper()
+	g.startKeeper(dev.Info().Software)
 	return g, nil
 }
 

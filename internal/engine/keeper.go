@@ -6,10 +6,10 @@ import (
 )
 
 const (
-	// A lazy group's tick starts as long as this many spins, which is usually a
-	// millisecond, and grows to maxTicks times as much.
-	spinsPerTick = 5
+	// A lazy group's tick starts at this on a usual machine, and grows to maxTicks times as much.
+	usualTick    = time.Millisecond
 	maxTicks     = 4
+	spinsPerTick = 5 // usualTick over usualSpin
 
 	// How many quick returns in a row make the group lazy. The number doubles
 	// each time that laziness turns out to have kept work waiting.
@@ -31,13 +31,18 @@ type keeper struct {
 	streak     atomic.Int32
 	streakGoal atomic.Int32
 
+	minTick      time.Duration
 	dormant      bool // it has no timer running; guarded by waiters.mu
 	roused       chan struct{}
 	quit, gone   chan struct{}
 	keeperSignal Signal // never fired
 }
 
-func (g *Group) startKeeper() {
+func (g *Group) startKeeper(software bool) {
+	// Ticks disturb a slow machine more, but a peer's reads of the software device wait for them.
+	if g.minTick = spinsPerTick * g.briefly; software {
+		g.minTick = max(usualTick, g.briefly)
+	}
 	g.roused = make(chan struct{}, 1)
 	g.quit, g.gone = make(chan struct{}), make(chan struct{})
 	g.streakGoal.Store(minStreak)
@@ -121,8 +126,7 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		ticked          bool
 		watched         <-chan struct{} // a context whose end was passed on already
 	)
-	minTick := spinsPerTick * g.briefly
-	for period := minTick; ; {
+	for period := g.minTick; ; {
 		visits := g.visits.Load() - seen
 		seen += visits
 		quiet := ticked && visits == 0
@@ -153,7 +157,7 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		if dormant {
 			tick.Stop()
 		} else {
-			period = min(max(time.Duration(ticks)*minTick/longSpell, minTick), maxTicks*minTick)
+			period = min(max(time.Duration(ticks)*g.minTick/longSpell, g.minTick), maxTicks*g.minTick)
 			tick.Reset(period)
 		}
 		if done == watched {
