@@ -73,6 +73,7 @@ func (e *Env) openPath(t wire.Transport, s Socket, terms terms) (_ *path, err er
 func (e *Env) newConn(at port, terms terms) (_ *Conn, err error) {
 	c := &Conn{terms: terms, env: e, device: at.device, stopped: make(chan struct{}), done: make(chan struct{})}
 	c.allocTurns = make(chan struct{}, maxAllocAsks)
+	c.control.Prepare()
 	if err := c.ring.open(e.reserve, at.device.domain); err != nil {
 		return nil, err
 	}
@@ -230,7 +231,7 @@ func (p *path) Prove(ctx context.Context) error {
 		c.mu.Lock()
 		c.link, attached = link, true
 		_, isTCP := p.socket.Conn.(*net.TCPConn)
-		c.readerNeeded = p.transport == wire.TCP && (!p.socket.Exclusive || !isTCP)
+		c.streamed = p.transport == wire.TCP && (!p.socket.Exclusive || !isTCP)
 		c.mu.Unlock()
 
 		p.peer.Main.GID, p.peer.Bulk.GID = link.GID(), link.GID()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/engine"
@@ -22,7 +23,7 @@ const (
 type pulse struct {
 	heard, spoke bool // since the last tick
 	linkBytes    uint64
-	readerNeeded bool // the link is read by a goroutine, which the watchdog cannot stand in for
+	streamed     bool // the link is read and written by goroutines of its own
 
 	age         time.Duration
 	silence     time.Duration
@@ -33,11 +34,13 @@ type pulse struct {
 	grace, peerGrace time.Duration // what each side last asked for, being starved of processors
 
 	bucket, place int // in the watchdog, under its lock; place counts from 1
+	ticking       atomic.Bool
 }
 
 // tick sends a heartbeat if one is due, and ends the connection of a silent peer.
-func (c *Conn) tick(elapsed, period time.Duration, gauge *engine.Gauge) {
-	timeout, grace := c.env.cfg.PeerTimeout, graceNeeded(c.pace, period)
+// Sending allocates nothing, since that can wait for a starved garbage collector.
+func (c *Conn) tick(elapsed, period, grace time.Duration, gauge *engine.Gauge) {
+	timeout := c.env.cfg.PeerTimeout
 	c.mu.Lock()
 	c.announceGrace(grace)
 	c.listen()
@@ -46,7 +49,7 @@ func (c *Conn) tick(elapsed, period time.Duration, gauge *engine.Gauge) {
 		c.mu.Unlock()
 		polled := c.member.TryDrain()
 		c.mu.Lock()
-		if !polled || c.readerNeeded && gauge.Runnable() > 4*runtime.GOMAXPROCS(0) {
+		if !polled || c.streamed && gauge.Runnable() > 4*runtime.GOMAXPROCS(0) {
 			elapsed /= 8
 		}
 	}

@@ -79,6 +79,22 @@ func (c *Conn) announceGrace(need time.Duration) {
 	}
 }
 
+// standInForWriters gets a tick's frames out on sockets that goroutines write, as
+// TLS ones. Of all the goroutines that a tick wakes, only the last runs before
+// the rest of the run queue, so one does the work of all. If a write blocks, the
+// next tick starts another.
+func standInForWriters() {
+	for i := range tickBuckets {
+		if conns := watchdog.buckets[i].published.Load(); conns != nil {
+			for _, c := range *conns {
+				if c.streamed {
+					c.link.StandInForWriter()
+				}
+			}
+		}
+	}
+}
+
 func (c *Conn) starvedArrived(milliseconds uint64) {
 	c.peerGrace = min(time.Duration(milliseconds)*time.Millisecond, maxGrace)
 }

@@ -17,8 +17,8 @@ const (
 
 	// In a busy process a goroutine that a timer wakes runs next, unless a second
 	// timer pushes it to the back of a queue that can be seconds long. Then the
-	// next tick goes to one of the others.
-	watchdogGoroutines = 8
+	// next tick goes to one of the others, and there is one for every tick of a timeout.
+	watchdogGoroutines = 2 * ticksPerTimeout
 
 	eagerCopy = 64
 )
@@ -104,11 +104,23 @@ func watch(ticks <-chan time.Time, quit <-chan struct{}) {
 		case <-ticks:
 		}
 		shortest := time.Duration(watchdog.period.Load())
+		writersLag := false
 		for i := range tickBuckets {
-			due, elapsed := watchdog.buckets[i].takeDue(bucketPeriod(i), shortest)
+			period := bucketPeriod(i)
+			due, elapsed := watchdog.buckets[i].takeDue(period, shortest)
 			for _, c := range due {
-				c.tick(elapsed, bucketPeriod(i), &gauge)
+				// One whose last tick is stalled must not hold up the others.
+				if c.ticking.Swap(true) {
+					continue
+				}
+				grace := graceNeeded(c.pace, period)
+				c.tick(elapsed, period, grace, &gauge)
+				c.ticking.Store(false)
+				writersLag = writersLag || grace > 0 && c.streamed
 			}
+		}
+		if writersLag {
+			go standInForWriters()
 		}
 		sampleRunQueue(shortest, &gauge)
 	}

@@ -38,6 +38,13 @@ func (q *Queue[T]) Add() *T {
 // Push adds v at the back.
 func (q *Queue[T]) Push(v T) { *q.Add() = v }
 
+// Prepare makes room for the first few items, so that adding them allocates nothing.
+func (q *Queue[T]) Prepare() {
+	if q.items == nil {
+		q.grow()
+	}
+}
+
 func (q *Queue[T]) grow() {
 	old := *q
 	q.items = make([]T, max(4, 2*len(old.items)))

@@ -115,6 +115,9 @@ func (c *channel) adopt(l *Link) {
 	}
 	l.id = c.lastID
 	c.links[l.id] = l
+	if n := len(c.links); min(cap(c.listed), cap(c.taken)) < n { // so that list never allocates
+		c.listed, c.taken = append(make([]*Link, 0, 2*n), c.listed...), make([]*Link, 0, 2*n)
+	}
 	c.attached.Add(1)
 	l.channel.Store(c)
 }

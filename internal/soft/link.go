@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -91,6 +92,7 @@ type Link struct {
 	responding bool // they are in ready
 	out        batch
 	header     packet.Header // being sent
+	tiny       [tinyBatch]byte
 
 	rx    parser
 	stray *inbound // the UD or DC request that is arriving
@@ -154,6 +156,10 @@ func (q *queuePair) join(attr *driver.QPAttr) error {
 	}
 	q.attr = *attr
 	l.queuePairs = append(l.queuePairs, q)
+	// Even the first heartbeat must allocate nothing.
+	q.sq.Prepare()
+	q.sges.Prepare()
+	l.ready, l.touched = slices.Grow(l.ready, len(l.queuePairs)), slices.Grow(l.touched, len(l.queuePairs))
 	q.link.Store(l)
 	return nil
 }

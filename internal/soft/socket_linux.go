@@ -107,8 +107,7 @@ func (s *socket) flush() (total int) {
 	for total < pollBudget && s.hasOutput() {
 		if !s.stuck {
 			s.batches++
-			s.buffer = takeFrom[buffer](&buffers)
-			l.gather(s.buffer[:])
+			s.buffer = l.gatherCopy()
 			s.rest, l.out.bytes = l.out.bytes, nil
 		}
 		s.sending.Store(true)

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -34,7 +35,9 @@ type stream struct {
 	link    *Link
 	conn    net.Conn
 	changed sync.Cond     // the link resumed or broke
-	outbox  chan *buffer  // holds the link's batch
+	untaken atomic.Bool   // the link's batch waits for someone to write it
+	buffer  *buffer       // holds that batch, unless it is tiny
+	filled  chan struct{} // wakes the writer
 	broken  chan struct{} // closed by shut
 	workers sync.WaitGroup
 
@@ -43,7 +46,7 @@ type stream struct {
 }
 
 func newStream(l *Link, c net.Conn) *stream {
-	s := &stream{link: l, conn: c, outbox: make(chan *buffer, 1), broken: make(chan struct{})}
+	s := &stream{link: l, conn: c, filled: make(chan struct{}, 1), broken: make(chan struct{})}
 	s.changed.L = l.mu
 	return s
 }
@@ -73,43 +76,73 @@ func (*stream) settle(*queuePair) {}
 func (s *stream) flush() int {
 	l := s.link
 	for !s.writing && l.hasPackets() {
-		buf := takeFrom[buffer](&buffers)
-		l.gather(buf[:])
+		s.buffer = l.gatherCopy()
 		n := len(l.out.bytes)
 		s.writing = n > 0
 		l.gathered()
 		if s.writing {
-			s.outbox <- buf
+			s.untaken.Store(true)
+			select {
+			case s.filled <- struct{}{}:
+			default:
+			}
 			return n
 		}
-		l.out.bytes = nil
-		buffers.Put(buf)
+		s.dropBatch()
 	}
 	return 0
 }
 
+func (s *stream) dropBatch() {
+	if s.buffer != nil {
+		buffers.Put(s.buffer)
+	}
+	s.link.out.bytes, s.buffer, s.writing = nil, nil, false
+}
+
 func (s *stream) write() {
-	l := s.link
 	for {
 		select {
 		case <-s.broken:
 			return
-		case buf := <-s.outbox:
-			_, err := s.conn.Write(l.out.bytes)
-			buffers.Put(buf)
-			if err != nil {
-				s.writeFailed(err)
-				return
-			}
+		case <-s.filled:
+			s.writeBatches()
+		}
+	}
+}
+
+func (s *stream) writeBatches() {
+	l := s.link
+	for s.untaken.Swap(false) {
+		if _, err := s.conn.Write(l.out.bytes); err != nil {
+			s.writeFailed(err)
+			return
 		}
 		l.mu.Lock()
-		s.writing, l.out.bytes = false, nil
+		s.dropBatch()
 		s.flush()
 		if !s.writing && s.drained != nil {
 			close(s.drained)
 			s.drained = nil
 		}
 		s.unlock()
+	}
+}
+
+// StandInForWriter writes output that the link's goroutine, if it has one, has
+// yet to pick up. It may block as that goroutine would.
+func (l *Link) StandInForWriter() {
+	s, ok := l.carrier.(*stream)
+	if !ok || !s.untaken.Load() || !l.mu.TryLock() {
+		return
+	}
+	works := l.err == nil
+	if works {
+		s.workers.Add(1)
+		defer s.workers.Done()
+	}
+	if l.mu.Unlock(); works {
+		s.writeBatches()
 	}
 }
 
