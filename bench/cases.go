@@ -226,9 +226,13 @@ func memoryCases() []benchmark {
 	}
 	cases := []benchmark{thousand("rxe", runtime.Verbs)}
 	for _, t := range onHost {
+		many, title := 10000, "memory for each end of 10,000 connections"
+		if t == runtime.SHM { // at two descriptors each, these fit under a limit of 20,000
+			many, title = 9900, "memory for each end of 9,900 connections"
+		}
 		cases = append(cases, thousand(string(t), t), benchmark{
-			name: string(t) + "/memory-10k", title: "memory for each end of 10,000 connections", unit: report.Bytes, target: atMost(1),
-			method: method, once: true, ours: fleet(t, 10000), peerName: "of 1,000", peer: fleet(t, 1000),
+			name: string(t) + "/memory-10k", title: title, unit: report.Bytes, target: atMost(1),
+			method: method, once: true, ours: fleet(t, many), peerName: "of 1,000", peer: fleet(t, 1000),
 		})
 	}
 	return cases

@@ -38,11 +38,14 @@ func KernelSupport() error {
 	return nil
 }
 
+// goos is a variable so that a test on Linux can reach the refusal of other systems.
+var goos = runtime.GOOS
+
 // Devices lists the kernel's devices and then soft0. Without rdma-core the list
 // is soft0 alone, and [KernelSupport] says why.
 func Devices() ([]DeviceInfo, error) {
 	const op = "list devices"
-	if runtime.GOOS != "linux" {
+	if goos != "linux" {
 		return nil, &OpError{Op: op, Err: unsupported("RDMA needs Linux")}
 	}
 	var list []DeviceInfo
@@ -114,7 +117,7 @@ func (f Filter) mismatch(info DeviceInfo, open func(DeviceInfo) (*Device, error)
 // Open opens the named device. With no name it takes the best one that has an
 // active port: a card before the kernel's emulations, and soft0 if there is no other.
 func Open(name string) (*Device, error) {
-	if name == soft.Name && runtime.GOOS == "linux" {
+	if name == soft.Name && goos == "linux" {
 		return open(describe(soft.Info()))
 	}
 	all, err := Devices()

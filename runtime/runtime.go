@@ -42,9 +42,12 @@ type Runtime struct {
 	closeOnce sync.Once
 }
 
+// goos is a variable so that a test on Linux can reach the refusal of other systems.
+var goos = goruntime.GOOS
+
 // New returns a runtime. It opens devices as connections need them.
 func New(cfg Config) (*Runtime, error) {
-	if goruntime.GOOS != "linux" {
+	if goos != "linux" {
 		return nil, fmt.Errorf("verbena: it runs only on Linux: %w", errors.ErrUnsupported)
 	}
 	resolved, err := cfg.resolve()

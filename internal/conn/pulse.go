@@ -37,18 +37,39 @@ type pulse struct {
 	ticking       atomic.Bool
 }
 
+// beginTick locks c, unless another tick is at it. That one may be stalled, and
+// must not gather the watchdog's other goroutines behind it.
+func (c *Conn) beginTick() bool {
+	if c.ticking.Swap(true) {
+		return false
+	}
+	c.mu.Lock()
+	return true
+}
+
+func (c *Conn) endTick() {
+	c.unlock()
+	c.ticking.Store(false)
+}
+
 // tick sends a heartbeat if one is due, and ends the connection of a silent peer.
-// Sending allocates nothing, since that can wait for a starved garbage collector.
+// It sends without allocating, which could wait for a starved garbage collector.
 func (c *Conn) tick(elapsed, period, grace time.Duration, gauge *engine.Gauge) {
 	timeout := c.env.cfg.PeerTimeout
-	c.mu.Lock()
+	if !c.beginTick() {
+		return
+	}
 	c.announceGrace(grace)
 	c.listen()
 	if worried := max(c.silence, c.revokeStall) > c.pace/4; worried {
-		// Whoever should be polling may be waiting for a processor.
-		c.mu.Unlock()
+		// Whoever should be polling may be waiting for a processor. The poll can
+		// stall on another connection's lock, so it is not part of this one's tick.
+		c.pump()
+		c.endTick()
 		polled := c.member.TryDrain()
-		c.mu.Lock()
+		if !c.beginTick() {
+			return
+		}
 		if !polled || c.streamed && gauge.Runnable() > 4*runtime.GOMAXPROCS(0) {
 			elapsed /= 8
 		}
@@ -70,7 +91,7 @@ func (c *Conn) tick(elapsed, period, grace time.Duration, gauge *engine.Gauge) {
 	default:
 		c.beat(period)
 	}
-	c.unlock()
+	c.endTick()
 }
 
 // listen counts any inbound progress as life.

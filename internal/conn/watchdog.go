@@ -109,13 +109,8 @@ func watch(ticks <-chan time.Time, quit <-chan struct{}) {
 			period := bucketPeriod(i)
 			due, elapsed := watchdog.buckets[i].takeDue(period, shortest)
 			for _, c := range due {
-				// One whose last tick is stalled must not hold up the others.
-				if c.ticking.Swap(true) {
-					continue
-				}
 				grace := graceNeeded(c.pace, period)
 				c.tick(elapsed, period, grace, &gauge)
-				c.ticking.Store(false)
 				writersLag = writersLag || grace > 0 && c.streamed
 			}
 		}

@@ -106,30 +106,31 @@ func (s *stream) write() {
 		case <-s.broken:
 			return
 		case <-s.filled:
-			s.writeBatches()
+			s.writeBatch()
 		}
 	}
 }
 
-func (s *stream) writeBatches() {
+func (s *stream) writeBatch() {
 	l := s.link
-	for s.untaken.Swap(false) {
-		if _, err := s.conn.Write(l.out.bytes); err != nil {
-			s.writeFailed(err)
-			return
-		}
-		l.mu.Lock()
-		s.dropBatch()
-		s.flush()
-		if !s.writing && s.drained != nil {
-			close(s.drained)
-			s.drained = nil
-		}
-		s.unlock()
+	if !s.untaken.Swap(false) {
+		return
 	}
+	if _, err := s.conn.Write(l.out.bytes); err != nil {
+		s.writeFailed(err)
+		return
+	}
+	l.mu.Lock()
+	s.dropBatch()
+	s.flush()
+	if !s.writing && s.drained != nil {
+		close(s.drained)
+		s.drained = nil
+	}
+	s.unlock()
 }
 
-// StandInForWriter writes output that the link's goroutine, if it has one, has
+// StandInForWriter writes one batch that the link's goroutine, if it has one, has
 // yet to pick up. It may block as that goroutine would.
 func (l *Link) StandInForWriter() {
 	s, ok := l.carrier.(*stream)
@@ -142,7 +143,7 @@ func (l *Link) StandInForWriter() {
 		defer s.workers.Done()
 	}
 	if l.mu.Unlock(); works {
-		s.writeBatches()
+		s.writeBatch()
 	}
 }
 

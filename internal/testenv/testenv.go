@@ -1,7 +1,8 @@
 // Package testenv holds what the tests of the runtime and the packages above it share.
 //
 // They run on the tcp and shm transports, or on verbs alone if VERBENA_TEST_DEVICE
-// names a device of the kernel's. They then fail if it is missing.
+// names a device of the kernel's. They then fail if it is missing. Tests that
+// inject faults stay on tcp and shm.
 package testenv
 
 import (
