@@ -37,57 +37,65 @@ func all(t *testing.T, n int, work func(i int) error) {
 	check(t, errors.Join(errs...))
 }
 
-func TestLateWriteNeverCarriesOrHitsReusedMemory(t *testing.T) {
-	const size = 64 << 10
+// heldTest needs the traffic between a and b held up. The lab runs it on rxe too.
+type heldTest func(t *testing.T, a, b rdmatest.End, hold func() (release func()))
+
+func onSoftware(t *testing.T, test heldTest) {
 	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
 		a, b := rdmatest.Pair(t, cfg)
-		kept, _, toKept := share(t, b, a, size, 0)
-		freed, _, toFreed := share(t, b, a, size, 0)
-		src := testenv.Region(t, a.Runtime, noise(1, size))
-		release := rdmatest.Hold(t, a.Conn)
-		for _, remote := range []mr.RemoteMemoryRegion{toKept, toFreed} {
-			_, err := a.Conn.WriteAsync(testenv.Context(t), remote, src).Wait(testenv.Within(t, 0))
-			wantError(t, err, runtime.ErrInFlight)
-		}
-		check(t, errors.Join(src.Free(), freed.Free()))
-		var later []mr.LocalMemoryRegion
-		for range 20 {
-			later = append(later, testenv.Region(t, a.Runtime, noise(2, size)), testenv.Region(t, b.Runtime, noise(2, size)))
-		}
-		release()
-		check(t, errors.Join(src.Settle(testenv.Context(t)), freed.Settle(testenv.Context(t))))
-		check(t, compare(kept.Bytes(), noise(1, size)))
-		for _, r := range later {
-			check(t, compare(r.Bytes(), noise(2, size)))
-		}
+		test(t, a, b, func() func() { return rdmatest.Hold(t, a.Conn) })
 	})
 }
 
+func TestLateWriteNeverCarriesOrHitsReusedMemory(t *testing.T) { onSoftware(t, writeLate) }
+
+func writeLate(t *testing.T, a, b rdmatest.End, hold func() (release func())) {
+	const size = 64 << 10
+	kept, _, toKept := share(t, b, a, size, 0)
+	freed, _, toFreed := share(t, b, a, size, 0)
+	src := testenv.Region(t, a.Runtime, noise(1, size))
+	release := hold()
+	for _, remote := range []mr.RemoteMemoryRegion{toKept, toFreed} {
+		_, err := a.Conn.WriteAsync(testenv.Context(t), remote, src).Wait(testenv.Within(t, 0))
+		wantError(t, err, runtime.ErrInFlight)
+	}
+	check(t, errors.Join(src.Free(), freed.Free()))
+	var later []mr.LocalMemoryRegion
+	for range 20 {
+		later = append(later, testenv.Region(t, a.Runtime, noise(2, size)), testenv.Region(t, b.Runtime, noise(2, size)))
+	}
+	release()
+	check(t, errors.Join(src.Settle(testenv.Context(t)), freed.Settle(testenv.Context(t))))
+	check(t, compare(kept.Bytes(), noise(1, size)))
+	for _, r := range later {
+		check(t, compare(r.Bytes(), noise(2, size)))
+	}
+}
+
 // Most of the writes are not even posted when their lease ends.
-func TestLeaseExpiresWhileItsTransfersAreQueued(t *testing.T) {
+func TestLeaseExpiresWhileItsTransfersAreQueued(t *testing.T) { onSoftware(t, expireUnderQueuedWrites) }
+
+func expireUnderQueuedWrites(t *testing.T, a, b rdmatest.End, hold func() (release func())) {
 	const count, ttl = 600, 20 * time.Millisecond
-	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
-		a, b := rdmatest.Pair(t, cfg)
-		ctx, src := testenv.Context(t), testenv.Region(t, a.Runtime, noise(1, count))
-		release := rdmatest.Hold(t, a.Conn)
-		local, lease, remote := share(t, b, a, count, ttl)
-		var futures []*pollers.Future
-		for i := range count {
-			to, _ := remote.Slice(i, 1)
-			from, _ := src.Slice(i, 1)
-			futures = append(futures, a.Conn.WriteAsync(ctx, to, from))
-		}
-		time.Sleep(2 * ttl)
-		release()
-		wantClosed(t, "the lease's Done", lease.Done())
-		check(t, compare(local.Bytes(), noise(1, count)))
-		for _, f := range futures {
-			_, err := f.Wait(ctx)
-			check(t, err)
-		}
-		wantError(t, a.Conn.Write(ctx, remote, src), mr.ErrRevoked)
-		check(t, a.Conn.Close())
-	})
+	ctx, src := testenv.Context(t), testenv.Region(t, a.Runtime, noise(1, count))
+	release := hold()
+	local, lease, remote := share(t, b, a, count, ttl)
+	var futures []*pollers.Future
+	for i := range count {
+		to, _ := remote.Slice(i, 1)
+		from, _ := src.Slice(i, 1)
+		futures = append(futures, a.Conn.WriteAsync(ctx, to, from))
+	}
+	time.Sleep(2 * ttl)
+	release()
+	wantClosed(t, "the lease's Done", lease.Done())
+	check(t, compare(local.Bytes(), noise(1, count)))
+	for _, f := range futures {
+		_, err := f.Wait(ctx)
+		check(t, err)
+	}
+	wantError(t, a.Conn.Write(ctx, remote, src), mr.ErrRevoked)
+	check(t, a.Conn.Close())
 }
 
 // Each side has far more callers than send queue entries or receives, and every

@@ -15,6 +15,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/rdma"
+	"github.com/verbena-rdma/verbena/rdmatest"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -72,8 +73,8 @@ func waitForPorts(t *testing.T) {
 	}
 }
 
-func dropPackets(t *testing.T, link, share string) (undo func()) {
-	return change(t, "tc qdisc add dev "+link+" root netem loss "+share, "tc qdisc del dev "+link+" root")
+func disturb(t *testing.T, link, how string) (undo func()) {
+	return change(t, "tc qdisc add dev "+link+" root netem "+how, "tc qdisc del dev "+link+" root")
 }
 
 func wantDrops(t *testing.T, link string) {
@@ -117,7 +118,7 @@ func (a across) wantRecovery(t *testing.T) {
 func TestNetworkLosesPackets(t *testing.T) {
 	a := newAcross(t, runtime.Config{})
 	c := greet(t, a.client, dial(t, a.client, a.addr))
-	undo0, undo1 := dropPackets(t, "veth0", "5%"), dropPackets(t, "veth1", "5%")
+	undo0, undo1 := disturb(t, "veth0", "loss 5%"), disturb(t, "veth1", "loss 5%")
 	rounds := 0
 	for ; rounds < 3*len(roundSizes); rounds++ {
 		// The device may run out of retries, but must not deliver a wrong byte.
@@ -135,6 +136,27 @@ func TestNetworkLosesPackets(t *testing.T) {
 	c.wantWorking(t)
 	check(t, c.Close())
 	a.wantRecovery(t)
+}
+
+// The delay outlasts a test's hold, and a round trip still fits in the device's retries.
+func TestNetworkDelaysPackets(t *testing.T) {
+	for name, test := range map[string]heldTest{"write": writeLate, "expiry": expireUnderQueuedWrites} {
+		t.Run(name, func(t *testing.T) {
+			on := func(device string) rdmatest.End {
+				return rdmatest.End{Runtime: newRuntime(t, runtime.Config{Transports: []runtime.Transport{runtime.Verbs}, Device: device})}
+			}
+			a, b := on("rxe0"), on("rxe1")
+			l := listen(t, b.Runtime)
+			a.Conn = dial(t, a.Runtime, l.Addr().String())
+			var err error
+			b.Conn, err = l.Accept(testenv.Context(t))
+			check(t, err)
+			test(t, a, b, func() func() {
+				undo0, undo1 := disturb(t, "veth0", "delay 600ms"), disturb(t, "veth1", "delay 600ms")
+				return func() { undo0(); undo1() }
+			})
+		})
+	}
 }
 
 func TestNetworkLinkGoesDown(t *testing.T) {
@@ -171,7 +193,7 @@ func TestNetworkHasUnequalMTUs(t *testing.T) {
 func TestNetworkFailsTheProbeVisibly(t *testing.T) {
 	core, logs := observer.New(zap.WarnLevel)
 	a := newAcross(t, runtime.Config{Transports: []runtime.Transport{runtime.TCP}, Logger: zap.New(core)})
-	undo := dropPackets(t, "veth0", "100%")
+	undo := disturb(t, "veth0", "loss 100%")
 	c := dial(t, a.client, a.addr)
 	wantDrops(t, "veth0")
 	wantText(t, c.Info().Fallback, "probe")
