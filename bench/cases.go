@@ -172,6 +172,7 @@ func serviceCases() (cases []benchmark) {
 
 func busyCases() (cases []benchmark) {
 	loaded := func(j *job) { j.Load, j.Duration = true, 250*time.Millisecond }
+	beside := func(j *job) { j.Neighbour, j.Duration = true, 250*time.Millisecond }
 	alone := func(j *job) { j.Env = []string{"GOMAXPROCS=1"} }
 	socket := job{Program: "socket", Spec: smallEcho}
 	const load = "Both processes also run goroutines that never yield, one more than they have processors."
@@ -183,6 +184,10 @@ func busyCases() (cases []benchmark) {
 			name: "adaptive-load", title: "Adaptive under CPU load", target: atMost(1.5),
 			method: "Means of a 64 B round trip. " + load,
 			ours:   mean.with(loaded), peerName: "Sleep", peer: mean.with(loaded).with(sleeping),
+		}, {
+			name: "adaptive-neighbour", title: "Adaptive beside a busy process", target: atMost(1.5),
+			method: "Means of a 64 B round trip, while a third process computes on every core.",
+			ours:   mean.with(beside), peerName: "Sleep", peer: mean.with(beside).with(sleeping),
 		}, {
 			name: "adaptive-crowd", title: "Adaptive with 32 active connections", target: atMost(1.5),
 			method: "A run's time over all its 64 B round trips. Each connection has a goroutine at each end.",

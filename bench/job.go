@@ -30,6 +30,7 @@ type job struct {
 	Active    int  // connections that share the work; 0: 1
 	Idle      int  // connections beside them
 	Load      bool // more goroutines than processors compute throughout a run
+	Neighbour bool // another process has such a load
 	Tool      *tool
 
 	// Filled in for each process.
@@ -114,6 +115,7 @@ var programs = map[string]program{
 	"heap":     {connect: connectHeap},
 	"standin":  {connect: connectStandIn},
 	"purego":   {connect: connectPurego},
+	"nothing":  {connect: func(context.Context, job) (measurer, error) { return nil, nil }},
 }
 
 // counted adds up a workload's operations.

@@ -74,7 +74,7 @@ func (p *process) stop() error {
 	return p.cmd.Wait()
 }
 
-// team is a client, and then its server if it has one.
+// team is a client, and then its server and its neighbour if it has them.
 type team []*process
 
 func (j job) startTeam(ctx context.Context, s *settings, profile string) (t team, err error) {
@@ -93,6 +93,14 @@ func (j job) startTeam(ctx context.Context, s *settings, profile string) (t team
 			return nil, err
 		}
 		t, j.Server = team{server}, server.ready.Addrs
+	}
+	if j.Neighbour {
+		neighbour, err := spawn(ctx, job{Program: "nothing", Load: true})
+		if err != nil {
+			_ = t.stop()
+			return nil, err
+		}
+		t = append(t, neighbour)
 	}
 	client, err := spawn(ctx, place(j, "client", 0))
 	if err != nil {

@@ -40,6 +40,7 @@ type spinner struct {
 	briefly       time.Duration
 	betweenPauses time.Duration
 	spins         backoff
+	rivals        rivals
 	crowded       atomic.Bool // at the last look, other goroutines needed a processor
 
 	waiterGauge, keeperGauge Gauge
@@ -100,8 +101,9 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 			g.spins.failed()
 			return
 		case t > nextPause:
-			if !s.OneSided {
+			if !s.OneSided && !g.rivals.present(t) {
 				yieldThread()
+				g.rivals.note(t, Uptime(), g.briefly)
 			}
 			mayBeCrowded = mayBeCrowded || pauses%pausesPerGauge == 0
 			nextPause, pauses = Uptime()+g.betweenPauses, pauses+1
