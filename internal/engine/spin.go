@@ -41,6 +41,7 @@ type spinner struct {
 	betweenPauses time.Duration
 	spins         backoff
 	rivals        rivals
+	takingTurns   atomic.Bool // the last yield ran another thread, briefly, as a peer on this core would
 	crowded       atomic.Bool // at the last look, other goroutines needed a processor
 
 	waiterGauge, keeperGauge Gauge
@@ -68,6 +69,11 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 	forever := g.mode == Busy && !isKeeper
 	if !forever && g.spins.skip() {
 		return
+	}
+	if g.takingTurns.Load() && !s.OneSided {
+		if g.tryPoll(); !s.Fired() {
+			g.offerCore(Uptime())
+		}
 	}
 	var deadline, nextPause time.Duration
 	polls, pauses, crowded := pollsPerLook, 0, g.crowded.Load()
@@ -101,9 +107,8 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 			g.spins.failed()
 			return
 		case t > nextPause:
-			if !s.OneSided && !g.rivals.present(t) {
-				yieldThread()
-				g.rivals.note(t, Uptime(), g.briefly)
+			if !s.OneSided {
+				g.offerCore(t)
 			}
 			mayBeCrowded = mayBeCrowded || pauses%pausesPerGauge == 0
 			nextPause, pauses = Uptime()+g.betweenPauses, pauses+1
@@ -111,6 +116,20 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		if mayBeCrowded {
 			crowded = g.giveWay(isKeeper)
 		}
+	}
+}
+
+// offerCore lets other threads run, unless that has cost too much of late.
+func (g *Group) offerCore(now time.Duration) {
+	taken := false
+	if !g.rivals.present(now) {
+		yieldThread()
+		end := Uptime()
+		g.rivals.note(now, end, g.briefly)
+		taken = end-now > 2*g.betweenPauses
+	}
+	if taken != g.takingTurns.Load() {
+		g.takingTurns.Store(taken)
 	}
 }
 
