@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -105,7 +106,9 @@ func (s *session) admit(ctx context.Context, c *call) bool {
 	}
 	for c.state == waiting {
 		if c.err = ctx.Err(); c.err != nil {
-			c.link.leave()
+			if c.link.leave(); s.window.size == 0 {
+				c.err = fmt.Errorf("rpc: the server has not greeted this connection; is an rpc.Server serving there? %w", c.err)
+			}
 			return false
 		}
 		if s.sleep(ctx, c) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/rpcwire"
 	"github.com/verbena-rdma/verbena/internal/testenv"
@@ -133,6 +134,18 @@ func TestBrokenServerFailsTheCall(t *testing.T) {
 			t.Errorf("got %v, want a loss in flight with %q", err, want)
 		}
 		<-b.Conn.Done()
+	}
+}
+
+func TestCallToAPeerThatNeverGreetsSaysSo(t *testing.T) {
+	a, _ := rdmatest.Pair(t, testenv.Configs()[0])
+	client := rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return a.Conn, nil })
+	defer client.Close()
+	_, err := client.Conn(testenv.Context(t))
+	check(t, err)
+	_, err = client.Call(testenv.Within(t, 300*time.Millisecond), "echo", nil, nil)
+	if !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, runtime.ErrInFlight) || !strings.Contains(err.Error(), "not greeted") {
+		t.Fatalf("got %v", err)
 	}
 }
 

@@ -30,7 +30,8 @@ func (c *Conn) ReadAsync(ctx context.Context, src mr.RemoteMemoryRegion, dst ...
 }
 
 // WriteAsync is to Write what [Conn.ReadAsync] is to Read. src is the request's
-// until the future resolves.
+// until the future resolves. A write that is refused, say for an ended lease, does
+// not hold back later messages, so check the future before relying on the bytes.
 func (c *Conn) WriteAsync(ctx context.Context, dst mr.RemoteMemoryRegion, src ...mr.LocalMemoryRegion) *pollers.Future {
 	return (*pollers.Future)(c.impl().TransferAsync(ctx, driver.OpWrite, (*mem.Remote)(&dst), src))
 }

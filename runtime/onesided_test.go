@@ -1,6 +1,7 @@
 package runtime_test
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"slices"
@@ -88,12 +89,15 @@ func TestMessageFollowsEarlierWrites(t *testing.T) {
 		local, _, remote := share(t, b, a, make([]byte, size), mr.Write)
 		for round, notice := range []int{1, 100_000} {
 			data := pattern(uint64(round), size)
-			a.Conn.WriteAsync(ctx, remote, region(t, a.Runtime, data))
+			written := a.Conn.WriteAsync(ctx, remote, region(t, a.Runtime, data))
 			sent := a.Conn.SendAsync(ctx, region(t, a.Runtime, make([]byte, notice)))
 			wantMessage(t, b.Conn, make([]byte, notice))
-			wantBytes(t, local.Bytes(), data)
-			_, err := sent.Wait(ctx)
-			check(t, err)
+			arrived := bytes.Clone(local.Bytes())
+			for _, f := range []*pollers.Future{written, sent} {
+				_, err := f.Wait(ctx)
+				check(t, err)
+			}
+			wantBytes(t, arrived, data)
 		}
 	})
 }

@@ -24,6 +24,7 @@ var commands = []command{
 	{"doctor", "check this machine, or the path to another, and give the cure for each fault", runDoctor},
 	{"pingpong", "time round trips with another verbena, or with ibv_rc_pingpong and its kin", runPingpong},
 	{"perf", "measure latency and bandwidth, between two hosts or within one", runPerf},
+	{"version", "print the versions of Verbena and of Go", runVersion},
 }
 
 const (
@@ -40,6 +41,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	name, rest := args[0], args[1:]
 	switch name {
+	case "-version", "--version":
+		name = "version"
 	case "help", "-h", "-help", "--help":
 		if len(rest) == 0 {
 			printCommands(stdout)

@@ -28,6 +28,12 @@ func TestHelp(t *testing.T) {
 	}
 }
 
+func TestVersion(t *testing.T) {
+	for _, line := range []string{"version", "--version"} {
+		verbena(t, line).Want(0, `verbena \S+ go1\.\S+ linux/`)
+	}
+}
+
 func TestUsageErrors(t *testing.T) {
 	for line, want := range map[string]string{
 		"":                            "Usage",

@@ -33,6 +33,7 @@ func TestWindowProofPasses(t *testing.T) {
 	at, err := e.choosePort(nil)
 	check(t, err)
 	check(t, proveWindows(at))
+	t.Logf("they work; leases use them: %v", at.device.attr.SafeWindows) // scripts/card-report quotes this
 }
 
 func TestLeasesAreWindowsOnlyIfBindsWork(t *testing.T) {

@@ -121,7 +121,7 @@ func (a *Allocator) refuse(n int) error {
 	case a.limit < 0:
 		return fmt.Errorf("%w: MaxMemory is %d; give a number of bytes, or 0 for the default", ErrNoMemory, a.limit)
 	}
-	return fmt.Errorf("%w: %d bytes are more than MaxMemory (%d bytes); raise it, or Register memory of your own", ErrNoMemory, n, a.limit)
+	return fmt.Errorf("%w: %d bytes are more than MaxMemory (%d bytes); raise it, or use memory of your own with Register or RecvInto", ErrNoMemory, n, a.limit)
 }
 
 // grow gets a block from a new slab. At the limit it turns to the caches, and

@@ -122,3 +122,11 @@ func TestServerRefusesBadRequests(t *testing.T) {
 		}
 	}
 }
+
+func TestServerThatDoesNotAnswerIsNamed(t *testing.T) {
+	a, _ := rdmatest.Pair(t, testenv.Software()[0])
+	_, err := Open(testenv.Within(t, 300*time.Millisecond), a.Runtime, a.Conn, specs[0])
+	if err == nil || !strings.Contains(err.Error(), "verbena perf -listen") {
+		t.Fatalf("got %v", err)
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/rpc"
@@ -112,9 +113,9 @@ func sendJSON[T Spec | answer](e *end, v T) error {
 	return e.conn.SendBytes(e.ctx, text)
 }
 
-func recvJSON[T Spec | answer](e *end, v *T) error {
+func recvJSON[T Spec | answer](ctx context.Context, e *end, v *T) error {
 	text := make([]byte, 512)
-	n, err := e.conn.RecvInto(e.ctx, text)
+	n, err := e.conn.RecvInto(ctx, text)
 	if errors.Is(err, io.ErrShortBuffer) || err == nil && json.Unmarshal(text[:n], v) != nil {
 		return errors.New("the peer is not verbena perf")
 	}
@@ -150,6 +151,8 @@ func Open(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn, spec Spe
 // Close ends the test and its connection.
 func (t *Test) Close() error { return t.end.close() }
 
+const answerTimeout = 30 * time.Second
+
 func (e *end) propose() (mr.Token, error) {
 	if err := e.Validate(); err != nil {
 		return nil, err
@@ -157,9 +160,11 @@ func (e *end) propose() (mr.Token, error) {
 	if err := sendJSON(e, e.Spec); err != nil {
 		return nil, err
 	}
+	ctx, cancel := context.WithTimeout(e.ctx, answerTimeout)
+	defer cancel()
 	var a answer
-	if err := recvJSON(e, &a); err != nil {
-		return nil, err
+	if err := recvJSON(ctx, e, &a); err != nil {
+		return nil, fmt.Errorf("the server did not take the test; is it 'verbena perf -listen'? %w", err)
 	}
 	if a.Refusal != "" {
 		return nil, fmt.Errorf("the server refused: %q", a.Refusal)
@@ -190,7 +195,7 @@ func errUnknown(op Op) error { return fmt.Errorf("the operation %.20q is unknown
 func Serve(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn) error {
 	e := newEnd(ctx, rt, conn, Spec{})
 	defer func() { _ = e.close() }()
-	if err := recvJSON(e, &e.Spec); err != nil {
+	if err := recvJSON(ctx, e, &e.Spec); err != nil {
 		return err
 	}
 	serve, token, err := e.prepare()
