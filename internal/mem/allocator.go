@@ -58,6 +58,7 @@ func (a *Allocator) setUp() {
 		limit = availableMemory() / 2
 	}
 	a.limit = int(min(limit, maxLimit))
+	a.heap.roomy = !a.config.Sparse && min(int64(a.limit), pinnableMemory()) >= plentiful
 	a.caching = a.limit >= minCachingLimit
 	a.errFull = fmt.Errorf("%w: MaxMemory (%d bytes) has no room left; free some regions, or raise it", ErrNoMemory, limit)
 	a.caches = make([]cache, min(1<<bits.Len(uint(runtime.GOMAXPROCS(0)-1)), len(hints)))

@@ -133,6 +133,28 @@ func TestSlabsStayCloseToWhatIsUsed(t *testing.T) {
 	freeAll(t, regions)
 }
 
+func TestBulkAllocationsFillHugePagesOnlyWhereMemoryIsPlentiful(t *testing.T) {
+	for _, c := range []struct{ limit, size, slab int }{
+		{plentiful, minBulk - pageSize, minBulk - pageSize},
+		{plentiful, minBulk, hugePage},
+		{plentiful, mib, hugePage},
+		{plentiful, 700 * kib, 2100 * kib},
+		{plentiful, 3 * mib, 3 * mib},
+		{plentiful - 1, mib, mib},
+	} {
+		if pinnableMemory() < plentiful {
+			c.slab = c.size
+		}
+		a := newAllocator(t, int64(c.limit))
+		for range 3 { // the idle slab is used again
+			r := alloc(t, a, c.size)
+			wantEqual(t, "SlabBytes", a.Stats().SlabBytes, int64(c.slab))
+			wantEqual(t, "aligned", c.slab < hugePage || address(r.Bytes())%hugePage == 0, true)
+			check(t, r.Free())
+		}
+	}
+}
+
 func TestSmallAllocationDoesNotKeepAHugeSlab(t *testing.T) {
 	a := newAllocator(t, 0)
 	check(t, alloc(t, a, 64*mib).Free())

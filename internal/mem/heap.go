@@ -13,6 +13,14 @@ const (
 	growthFraction = 8
 )
 
+// The kernel copies between processes twice as fast on huge pages. So where memory
+// is plentiful, even the first bulk allocation gets a slab that fills one.
+const (
+	hugePage  = 2 << 20
+	minBulk   = 256 << 10
+	plentiful = 256 << 20
+)
+
 // noBytes is what every empty allocation points to.
 var noBytes = make([]byte, 0, slotUnit)
 
@@ -38,6 +46,7 @@ type heap struct {
 	slabBytes int
 	idleBytes int
 	sweeps    uint64
+	roomy     bool // memory is plentiful
 }
 
 // get gives a block, and how many of its first bytes may not be zero; or nil.
@@ -99,7 +108,7 @@ func (h *heap) takeSlot(c class, size int, desperate bool) (page *span, off int)
 
 func (h *heap) takeSpan(size int, desperate bool) (s *span, dirty int) {
 	// One small allocation must not keep a huge slab mapped and pinned.
-	probes, largest := binProbes, 2*max(size, h.growth())
+	probes, largest := binProbes, 2*h.slabFor(size)
 	if desperate {
 		probes, largest = math.MaxInt, math.MaxInt
 	}
@@ -155,12 +164,20 @@ func (h *heap) growth() int {
 	return 1 << (bits.Len(uint(n)) - 1)
 }
 
+// slabFor gives the size of slab that suits spans of size bytes.
+func (h *heap) slabFor(size int) int {
+	if h.roomy && size >= minBulk {
+		size *= (hugePage + size - 1) / size
+	}
+	return max(size, h.growth())
+}
+
 // plan gives the size of a new slab for spans of size bytes, a multiple so that
 // none of it is wasted on them, or 0 if the limit leaves no room.
 func (h *heap) plan(size, limit int) int {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return min(max(h.growth(), size), limit-h.slabBytes) / size * size
+	return min(h.slabFor(size), limit-h.slabBytes) / size * size
 }
 
 // grow adds a slab, and gets a block before anyone else can fill it.

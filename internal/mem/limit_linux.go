@@ -21,6 +21,15 @@ func availableMemory() int64 {
 	return min(total, cgroupLimit(os.DirFS("/")))
 }
 
+// pinnableMemory is the locked-memory limit, which binds only where there is a device.
+func pinnableMemory() int64 {
+	var limit unix.Rlimit
+	if unix.Access("/dev/infiniband", unix.F_OK) != nil || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil {
+		return maxLimit
+	}
+	return int64(min(limit.Cur, maxLimit))
+}
+
 // cgroupLimit is the lowest memory limit on this process's cgroup, of either
 // version, and on its ancestors; maxLimit if there is none.
 func cgroupLimit(root fs.FS) int64 {

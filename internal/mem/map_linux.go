@@ -2,8 +2,6 @@ package mem
 
 import "golang.org/x/sys/unix"
 
-const hugePage = 2 << 20
-
 // reserve maps n bytes for good. Pages are found for them when they are touched.
 func reserve(n int) ([]byte, error) {
 	slack := 0

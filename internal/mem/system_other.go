@@ -14,3 +14,4 @@ func writable([]byte) (bool, error) { return false, errNotLinux }
 func adviseHugePages([]byte, int)   {}
 func discard(mapping []byte)        { clear(mapping) }
 func availableMemory() int64        { return maxLimit }
+func pinnableMemory() int64         { return maxLimit }
