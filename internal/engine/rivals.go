@@ -9,6 +9,7 @@ const (
 	rivalsAfterSpins = 2 // a yield that takes this many spins met a thread that computes
 	rivalsRecur      = 8 // within this many times its length, another such yield is no accident
 	rivalsGrowth     = 4
+	spinsAmongRivals = 40 // so many of them take as long as a usual spin
 	longestRivalry   = 500 * time.Millisecond
 )
 
@@ -18,6 +19,15 @@ const (
 type rivals struct{ until, spell atomic.Int64 }
 
 func (r *rivals) present(now time.Duration) bool { return int64(now) < r.until.Load() }
+
+// patience is how long to poll without result. A spinner that does not yield may
+// be keeping its own peer from the core, so among rivals it soon sleeps instead.
+func (r *rivals) patience(now, briefly time.Duration) time.Duration {
+	if r.present(now) {
+		return briefly / spinsAmongRivals
+	}
+	return briefly
+}
 
 // note takes the start and the end of a yield.
 func (r *rivals) note(start, end, briefly time.Duration) {

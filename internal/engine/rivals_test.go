@@ -43,3 +43,15 @@ func TestYieldsToAPeerGoOn(t *testing.T) {
 		}
 	}
 }
+
+func TestSpinsAreShortOnlyAmongRivals(t *testing.T) {
+	const start, slice = time.Second, 3 * time.Millisecond
+	var r rivals
+	r.note(start, start+slice, usualSpin)
+	if got := r.patience(start+slice, usualSpin); got != 5*time.Microsecond {
+		t.Errorf("beside a rival, a spin takes %v", got)
+	}
+	if got := r.patience(start+2*slice, usualSpin); got != usualSpin {
+		t.Errorf("after the spell, a spin takes %v", got)
+	}
+}

@@ -75,7 +75,7 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 			g.offerCore(Uptime())
 		}
 	}
-	var deadline, nextPause time.Duration
+	var lastNews, nextPause time.Duration
 	polls, pauses, crowded := pollsPerLook, 0, g.crowded.Load()
 	if crowded {
 		polls = 1
@@ -98,12 +98,12 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		t, moved := Uptime(), g.activity.Load()
 		mayBeCrowded := crowded || found // a completion may have woken a goroutine
 		switch {
-		case deadline == 0:
-			activity, deadline, nextPause = moved, t+g.briefly, t+g.betweenPauses
+		case lastNews == 0:
+			activity, lastNews, nextPause = moved, t, t+g.betweenPauses
 		case found || moved != activity:
 			g.spins.paid()
-			activity, deadline, mayBeCrowded = moved, t+g.briefly, true
-		case !forever && t > deadline:
+			activity, lastNews, mayBeCrowded = moved, t, true
+		case !forever && t-lastNews > g.rivals.patience(t, g.briefly):
 			g.spins.failed()
 			return
 		case t > nextPause:
