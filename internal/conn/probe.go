@@ -61,6 +61,9 @@ func (c *Conn) probe(ctx context.Context, peer wire.Offer) (err error) {
 		err = c.awaitProbe(limited)
 	}
 	if err != nil {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
 		if limited.Err() != nil {
 			err = fmt.Errorf("no answer within %v", probeTimeout)
 		}

@@ -3,6 +3,7 @@
 package handshake
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -202,23 +203,28 @@ func (s *Side[P]) attempt(ctx context.Context, x *exchange, t wire.Transport, pe
 	return path, prove(ctx, x, path, failure)
 }
 
+var errPeerGaveUp = errors.New("the peer gave up")
+
 // prove runs the probe and exchanges verdicts. A refusal cuts the probe short.
+// If both sides fail, both reasons are kept, since either may be the other's cause.
 func prove(ctx context.Context, x *exchange, path Path, failure error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
 	reader := exchange{sock: x.sock}
 	verdict := make(chan error, 1)
 	go func() {
 		_, err := reader.readOffer()
 		if err != nil {
-			cancel()
+			cancel(errPeerGaveUp)
 		}
 		verdict <- err
 	}()
 	if failure == nil {
 		failure = path.Prove(ctx)
 	}
-	cutShort := ctx.Err() != nil
+	if errors.Is(failure, context.Canceled) && errors.Is(context.Cause(ctx), errPeerGaveUp) {
+		failure = nil // this side has no reason of its own, and the peer's decides
+	}
 	if failure != nil {
 		x.sendRefusal(failure)
 	} else {
@@ -231,8 +237,5 @@ func prove(ctx context.Context, x *exchange, path Path, failure error) error {
 	if x.err == nil {
 		x.err = reader.err
 	}
-	if theirs != nil && (failure == nil || cutShort) {
-		return theirs
-	}
-	return errors.Join(failure, x.err)
+	return errors.Join(failure, cmp.Or(theirs, x.err))
 }

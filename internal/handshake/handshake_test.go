@@ -133,6 +133,27 @@ func TestBothSidesFallBackTogetherAndKnowWhy(t *testing.T) {
 	}
 }
 
+func TestBothReasonsAreKeptWhenBothSidesFail(t *testing.T) {
+	dialer, listener := newSide(1, true), newSide(2, false)
+	dialer.failAt = map[wire.Transport]string{wire.Verbs: "prove", wire.SHM: "prove"}
+	listener.failAt = map[wire.Transport]string{wire.Verbs: "prove", wire.SHM: "wait"}
+	meet(t, dialer, listener)
+	own, told := errPlanned.Error(), "at the peer: "+errPlanned.Error()
+	for _, c := range []struct {
+		got  error
+		want string
+	}{
+		{dialer.result.Passed[wire.Verbs], own + "\n" + told},
+		{listener.result.Passed[wire.Verbs], own + "\n" + told},
+		{dialer.result.Passed[wire.SHM], own}, // a probe that was only cut short adds nothing
+		{listener.result.Passed[wire.SHM], told},
+	} {
+		if c.got == nil || c.got.Error() != c.want {
+			t.Errorf("got %q, want %q", c.got, c.want)
+		}
+	}
+}
+
 func TestDiallersOrderDecidesAndSharedMemoryNeedsOneHost(t *testing.T) {
 	for host, want := range map[string]wire.Transport{string(Host()): wire.SHM, "elsewhere": wire.Verbs} {
 		dialer, listener := newSide(1, true), newSide(2, false)

@@ -40,7 +40,14 @@ type Offer struct {
 	close    context.CancelFunc
 }
 
-func cannotShare(err error) error { return fmt.Errorf("cannot share memory with the peer: %w", err) }
+func cannotShare(err error) error {
+	if errors.Is(err, unix.EMFILE) {
+		err = fmt.Errorf("%w; raise ulimit -n", err)
+	}
+	return fmt.Errorf("cannot share memory with the peer: %w", err)
+}
+
+var errStranger = errors.New("a stranger came to the offer")
 
 // OfferShared makes an offer, which the caller closes whether or not it is taken up.
 func OfferShared() (*Offer, error) {
@@ -78,39 +85,45 @@ func (o *Offer) Accept(ctx context.Context) (*Link, error) {
 			}
 			return nil, cannotShare(err)
 		}
-		pid, fd, ok := o.admit(c)
-		if !ok {
-			_ = c.Close() // nothing was sent
-			continue
+		pid, fd, err := o.admit(c)
+		if err == nil {
+			return shareOver(c, pid, fd, false)
 		}
-		return shareOver(c, pid, fd, false)
+		_ = c.Close() // nothing was sent
+		if !errors.Is(err, errStranger) {
+			return nil, cannotShare(err)
+		}
 	}
 }
 
 // admit returns the memory that c's process sends, if it is this user's and knows the secret.
-func (o *Offer) admit(c *net.UnixConn) (pid, fd int, ok bool) {
-	pid, err := sameUser(c)
+func (o *Offer) admit(c *net.UnixConn) (pid, fd int, err error) {
+	pid, err = sameUser(c)
 	if err != nil || c.SetReadDeadline(time.Now().Add(joinPatience)) != nil {
-		return 0, 0, false
+		return 0, 0, errStranger
 	}
 	defer context.AfterFunc(o.closed, func() { _ = c.SetReadDeadline(time.Now()) })() // fails only once c is closed
 	var secret [secretSize]byte
 	control := make([]byte, unix.CmsgSpace(4))
-	n, controlLen, _, _, err := c.ReadMsgUnix(secret[:], control)
+	n, controlLen, flags, _, err := c.ReadMsgUnix(secret[:], control)
 	if err != nil {
-		return 0, 0, false
+		return 0, 0, errStranger
 	}
 	var fds []int
 	if messages, err := unix.ParseSocketControlMessage(control[:controlLen]); err == nil && len(messages) > 0 {
 		fds, _ = unix.ParseUnixRights(&messages[0]) // anything else holds no descriptor
 	}
-	if len(fds) == 1 && subtle.ConstantTimeCompare(secret[:n], o.ticket.secret()) == 1 {
-		return pid, fds[0], true
+	invited := subtle.ConstantTimeCompare(secret[:n], o.ticket.secret()) == 1
+	switch {
+	case invited && len(fds) == 1:
+		return pid, fds[0], nil
+	case invited && len(fds) == 0 && flags&unix.MSG_CTRUNC != 0: // the kernel's only sign that it had no room
+		return 0, 0, fmt.Errorf("receiving its memory: %w", unix.EMFILE)
 	}
 	for _, fd := range fds {
 		_ = unix.Close(fd) // never used
 	}
-	return 0, 0, false
+	return 0, 0, errStranger
 }
 
 // JoinShared takes up an offer, whether or not its Accept has been called yet.
@@ -123,8 +136,11 @@ func JoinShared(ctx context.Context, offered []byte) (*Link, error) {
 	}
 	t := ticket(offered)
 	c, err := net.DialUnix("unix", nil, t.addr()) // succeeds or fails at once
+	if errors.Is(err, unix.ECONNREFUSED) {
+		err = fmt.Errorf("its offer is withdrawn, or is in another network namespace: %w", err)
+	}
 	if err != nil {
-		return nil, cannotShare(fmt.Errorf("it is on another host or in another network namespace: %w", err))
+		return nil, cannotShare(err)
 	}
 	pid, err := sameUser(c)
 	if err != nil {
