@@ -232,8 +232,8 @@ func memoryCases() []benchmark {
 	cases := []benchmark{thousand("rxe", runtime.Verbs)}
 	for _, t := range onHost {
 		many, title := 10000, "memory for each end of 10,000 connections"
-		if t == runtime.SHM { // at two descriptors each, these fit under a limit of 20,000
-			many, title = 9900, "memory for each end of 9,900 connections"
+		if t == runtime.SHM { // at a little over two descriptors each, these fit under a limit of 20,000
+			many, title = 9500, "memory for each end of 9,500 connections"
 		}
 		cases = append(cases, thousand(string(t), t), benchmark{
 			name: string(t) + "/memory-10k", title: title, unit: report.Bytes, target: atMost(1),

@@ -35,7 +35,7 @@ func (j job) dialFleet(ctx context.Context, rt *runtime.Runtime) (fleet, error) 
 		*c, err = j.dial(ctx, rt, j.Server[fleetAddr])
 		return err
 	}
-	first := min(len(f), 100)
+	first := min(len(f), 1000) // enough to tell how many descriptors the rest need
 	before, err := openDescriptors()
 	if err == nil {
 		err = f[:first].each(dial)
@@ -47,10 +47,8 @@ func (j job) dialFleet(ctx context.Context, rt *runtime.Runtime) (fleet, error) 
 	if err != nil {
 		return nil, err
 	}
-	each := (after - before) / first
-	if need, have := after+each*len(f[first:]), descriptorLimit(); need > have {
-		return nil, doesNotFit(fmt.Sprintf("%d connections of %d descriptors each need ulimit -n above %d, and it cannot be raised from %d",
-			len(f), each, need, have))
+	if need, have := before+(after-before)*len(f)/first, descriptorLimit(); need > have {
+		return nil, doesNotFit(fmt.Sprintf("%d connections need ulimit -n of about %d, and it cannot be raised from %d", len(f), need, have))
 	}
 	return f, f[first:].each(dial)
 }
