@@ -127,6 +127,20 @@ func TestWithdrawnLargeMessageNeverArrives(t *testing.T) {
 	})
 }
 
+// A receiver with no memory never answers, so only the sender's word frees the window.
+func TestWithdrawnLargeMessagesHoldUpNoLaterOne(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		tight := cfg
+		tight.MaxMemory = 1 << 20
+		a, b := connect(t, cfg, tight)
+		src := region(t, a.Runtime, pattern(1, 4<<20)) // it fills the window alone
+		for range 3 {
+			wantNothingHappened(t, a.Conn.Send(testenv.Within(t, moment), src), context.DeadlineExceeded)
+		}
+		wantUsable(t, a, b)
+	})
+}
+
 func TestRevocationOutlivesItsContext(t *testing.T) {
 	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
 		local, lease, remote := share(t, b, a, make([]byte, 64), mr.Write)
