@@ -11,7 +11,8 @@ import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
-func TestStandInWritesForAWriterThatNeverRuns(t *testing.T) {
+// One batch a call, so that a bulk send cannot keep the stand-in from other links.
+func TestStandInWritesOneBatchForAWriterThatNeverRuns(t *testing.T) {
 	a, b := linker(func() (*Link, *Link) {
 		la, lb := linkers["conn"]()
 		s, _ := la.carrier.(*stream)
@@ -19,7 +20,13 @@ func TestStandInWritesForAWriterThatNeverRuns(t *testing.T) {
 		return la, lb
 	}).pair(t)
 	b.receive()
-	a.post(emptySend)
+	a.post(emptySend) // waits behind the batch that holds the greeting
+	b.quiet()
+	if n := b.link.Received(); n != 0 {
+		t.Fatalf("%d bytes arrived with nobody to write them", n)
+	}
+	a.link.StandInForWriter()
+	b.until("the greeting", func() bool { return b.link.Received() > 0 })
 	b.quiet()
 	a.link.StandInForWriter()
 	b.next(driver.Success)
