@@ -1,6 +1,6 @@
 # make test needs only Go and a C compiler. make test-lab needs Debian 12 on x86-64.
 
-LINT_VERSION := 2.15.0
+LINT_VERSION := 2.12.2
 MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path './.*' -not -path '*/testdata/*' | sort))
 
 # $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
