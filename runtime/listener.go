@@ -127,6 +127,8 @@ func (l *Listener) establish(ctx context.Context, s conn.Socket, reached func(ha
 	level := zap.DebugLevel
 	if placed {
 		<-l.places
+	}
+	if placed || errors.Is(err, handshake.ErrVersion) {
 		level = zap.WarnLevel
 	}
 	l.rt.log.Log(level, "handshake failed", zap.Stringer("remote", remote), zap.Duration("after", time.Since(start)), zap.Error(err))

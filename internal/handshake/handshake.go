@@ -17,6 +17,9 @@ import (
 // MinPeerTimeout bounds how often a peer can ask for heartbeats.
 const MinPeerTimeout = 10 * time.Millisecond
 
+// ErrVersion ends the error about a peer that speaks another version of the protocol.
+var ErrVersion = errors.New("upgrade the older one")
+
 // Path is one side of an attempt to use a transport.
 type Path interface {
 	// Offer returns what the peer needs. On the listener it follows Connect.
@@ -110,8 +113,11 @@ func (s *Side[P]) greet(x *exchange) (wire.Hello, error) {
 func check(ours, peer wire.Hello) error {
 	switch {
 	case peer.Oldest > wire.Version || peer.Newest < wire.Version:
-		return fmt.Errorf("the peer speaks protocol versions %d to %d and this side speaks version %d; upgrade the older one",
-			peer.Oldest, peer.Newest, wire.Version)
+		theirs := fmt.Sprintf("versions %d to %d", peer.Oldest, peer.Newest)
+		if peer.Oldest == peer.Newest {
+			theirs = fmt.Sprintf("version %d", peer.Newest)
+		}
+		return fmt.Errorf("the peer speaks protocol %s and this side speaks version %d; %w", theirs, wire.Version, ErrVersion)
 	case len(common(ours, peer)) == 0:
 		err := fmt.Errorf("no transport in common: this side offers %v and the peer %v; allow one at both ends in Config.Transports or VERBENA_TRANSPORTS",
 			ours.Transports, peer.Transports)

@@ -9,7 +9,7 @@ import (
 const Magic = "VERBENA\x00"
 
 // Version is the protocol that this package speaks.
-const Version = 1
+const Version = 2
 
 // MaxRecord bounds a handshake record, not counting its two-byte length.
 const MaxRecord = 2048

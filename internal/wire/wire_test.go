@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// The bytes in this file are the protocol. Every release must go on producing
-// and accepting them: add to them, and never change one.
+// The bytes in this file are the protocol. Changing one takes a new Version, and
+// the hello must stay readable to every version, so that each can name the other.
 
 func unhex(t testing.TB, text string) []byte {
 	b, err := hex.DecodeString(strings.Join(strings.Fields(text), ""))
@@ -87,7 +87,7 @@ func TestGoldenFrames(t *testing.T) {
 
 func TestLimitsThatPeersRelyOn(t *testing.T) {
 	got := [...]int{Version, FrameSize, MaxEager, MaxParts, MaxPartSize, ProbeSize, MaxRecord}
-	if got != [...]int{1, 2048, 34676, 31, 1 << 30, 4608, 2048} || Magic != "VERBENA\x00" {
+	if got != [...]int{2, 2048, 34676, 31, 1 << 30, 4608, 2048} || Magic != "VERBENA\x00" {
 		t.Fatal(got)
 	}
 }
