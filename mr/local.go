@@ -31,8 +31,9 @@ func (r LocalMemoryRegion) Slice(off, n int) (LocalMemoryRegion, error) {
 // that hold it have ended. A second Free returns [ErrFreed] and does no harm.
 func (r LocalMemoryRegion) Free() error { return mem.Local(r).Free() }
 
-// Settle waits until none of this side's requests uses r's bytes, or until ctx
-// ends. Call it after a request was cancelled in flight, before touching them.
+// Settle waits until none of this side's requests uses r's bytes, and no lease
+// whose revocation was left in flight, or until ctx ends. After an error that
+// matches ErrInFlight, nil means that what was cancelled can no longer touch them.
 //
 // After Free it waits for the whole allocation: its requests, its leases and
 // its deregistration. Nil then means that a buffer given to

@@ -28,7 +28,9 @@ func (l *Lease) Token() mr.Token { return (*conn.Lease)(l).Token() }
 // Revoke ends the lease, and returns nil once the peer can no longer touch the
 // memory. It waits for the requests that the peer has posted, not for its
 // application, whose later ones get [mr.ErrRevoked]. If ctx ends first, the
-// revocation goes on; if the peer is silent for PeerTimeout, the connection ends.
+// error matches [ErrInFlight] and the revocation goes on:
+// [mr.LocalMemoryRegion.Settle] waits for it. If the peer is silent for
+// PeerTimeout, the connection ends.
 func (l *Lease) Revoke(ctx context.Context) error { return (*conn.Lease)(l).Revoke(ctx) }
 
 // Done is closed when the peer can no longer touch the memory, for whatever reason.

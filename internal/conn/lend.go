@@ -92,7 +92,7 @@ func (c *Conn) lend(ctx context.Context, l *Lease, region mem.Local, a mem.Acces
 		return nil, err
 	}
 	l.token = wire.Token{Access: uint8(a), Lender: c.id, Addr: region.Addr(), Len: region.Len()}
-	l.ended, l.ready = c.member.NewFuture(&c.mu, nil), c.member.NewFuture(&c.mu, l)
+	l.ended, l.ready = c.member.NewFuture(&c.mu, &l.hold), c.member.NewFuture(&c.mu, l)
 	err := c.makeKey(l, a)
 	if err == nil {
 		err = c.addLease(l)
@@ -162,7 +162,8 @@ func (l *Lease) Token() []byte { return l.token.Encode() }
 // Done is closed when the peer can no longer touch the memory.
 func (l *Lease) Done() <-chan struct{} { return l.ended.Done() }
 
-// Revoke ends the lease. If ctx ends first, the revocation goes on.
+// Revoke ends the lease. If ctx ends first, the revocation goes on, and the
+// lease counts as an abandoned request on its bytes.
 func (l *Lease) Revoke(ctx context.Context) error {
 	if l == nil || l.conn == nil {
 		return errors.New("verbena: this lease was not made by Lend")

@@ -18,11 +18,13 @@ type block struct {
 	gen atomic.Uint64 // written under mu
 
 	mu        sync.Mutex
-	requests  list[Use]
+	requests  list[Use]     // those in no index, which spares most requests its cost
 	leases    list[Use]     // those that have not been told of a Free
 	holders   int32         // requests and leases
-	abandoned int32         // among the requests
-	changed   chan struct{} // made by a waiter, closed by wake
+	abandoned int32         // among them
+	changed   chan struct{} // made by a waiter, closed when the generation changes
+
+	attended, abandonedReaders, abandonedWriters index
 
 	// These are set before a handle exists, and stay while anything holds the block.
 	data    []byte
@@ -42,39 +44,49 @@ type extent struct{ start, end uint64 }
 
 func (e extent) overlaps(o extent) bool { return max(e.start, o.start) < min(e.end, o.end) }
 
-// conflicts reports whether a new request on e must wait for an abandoned one.
-func (b *block) conflicts(e extent, writes bool) bool {
+// conflict gives an abandoned hold that a new request on e must wait for, or nil.
+func (b *block) conflict(e extent, writes bool) *Use {
 	if b.abandoned == 0 {
-		return false
+		return nil
 	}
-	for u := range b.requests.all {
-		if u.abandoned && (writes || u.writes) && u.held.overlaps(e) {
-			return true
-		}
+	if u := b.abandonedWriters.overlapping(e); u != nil || !writes {
+		return u
 	}
-	return false
+	return b.abandonedReaders.overlapping(e)
 }
 
-// requested reports whether any request holds bytes of e.
-func (b *block) requested(e extent) bool {
+// unsettled gives a request or an abandoned lease that holds bytes of e, or nil.
+func (b *block) unsettled(e extent) *Use {
 	for u := range b.requests.all {
-		if u.held.overlaps(e) {
-			return true
-		}
+		u.unlink()
+		b.attended.add(u)
 	}
-	return false
+	if u := b.attended.overlapping(e); u != nil {
+		return u
+	}
+	return b.conflict(e, true)
 }
 
-// await gives up the lock until the next wake, or until ctx or stop ends.
-func (b *block) await(ctx context.Context, stop <-chan struct{}) (changed bool, err error) {
+// await gives up the lock until the generation changes, or u, if there is one,
+// or ctx or stop ends.
+func (b *block) await(ctx context.Context, stop <-chan struct{}, u *Use) (changed bool, err error) {
 	if b.changed == nil {
 		b.changed = make(chan struct{})
+	}
+	var ended chan struct{}
+	if u != nil {
+		if u.ended == nil {
+			u.ended = make(chan struct{})
+		}
+		ended = u.ended
 	}
 	woken := b.changed
 	b.mu.Unlock()
 	defer b.mu.Lock()
 	select {
 	case <-woken:
+		return true, nil
+	case <-ended:
 		return true, nil
 	case <-stop:
 		return false, nil

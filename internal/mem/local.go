@@ -76,7 +76,7 @@ func (r Local) CopyTo(dst []byte) (int, error) {
 		return 0, err
 	}
 	defer r.b.mu.Unlock()
-	if r.b.conflicts(r.extent(), false) {
+	if r.b.conflict(r.extent(), false) != nil {
 		return 0, ErrConflict
 	}
 	return copy(dst, r.bytes()), nil
@@ -123,8 +123,8 @@ func (r Local) Free() error {
 	return nil
 }
 
-// Settle waits until no request holds any of r's bytes. After Free it waits
-// until the whole allocation has been recycled.
+// Settle waits until no request and no abandoned lease holds any of r's bytes.
+// After Free it waits until the whole allocation has been recycled.
 func (r Local) Settle(ctx context.Context) error {
 	b := r.b
 	if b == nil {
@@ -132,8 +132,17 @@ func (r Local) Settle(ctx context.Context) error {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for b.gen.Load() == r.gen+genFreed || r.live() && b.requested(r.extent()) {
-		if _, err := b.await(ctx, nil); err != nil {
+	for r.live() {
+		u := b.unsettled(r.extent())
+		if u == nil {
+			return nil
+		}
+		if _, err := b.await(ctx, nil, u); err != nil {
+			return err
+		}
+	}
+	for b.gen.Load() == r.gen+genFreed {
+		if _, err := b.await(ctx, nil, nil); err != nil {
 			return err
 		}
 	}
@@ -151,8 +160,12 @@ func (r Local) AwaitAbandoned(ctx context.Context, stop <-chan struct{}, writes 
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for r.live() && b.conflicts(r.extent(), writes) {
-		if changed, err := b.await(ctx, stop); !changed {
+	for r.live() {
+		u := b.conflict(r.extent(), writes)
+		if u == nil {
+			break
+		}
+		if changed, err := b.await(ctx, stop, u); !changed {
 			return err
 		}
 	}

@@ -123,10 +123,13 @@ func (m *model) begin(t *rapid.T) {
 }
 
 func (m *model) lend(t *rapid.T) {
-	h := &hold{part: m.drawPart(t), lease: true}
-	wantErr(t, h.use.BeginLease(h.r, true, h), errIf(h.freed, ErrFreed))
+	h := &hold{part: m.drawPart(t), lease: true, writes: rapid.Bool().Draw(t, "writes")}
+	wantErr(t, h.use.BeginLease(h.r, h.writes, h), errIf(h.freed, ErrFreed))
 	if !h.freed {
 		m.holds = append(m.holds, h)
+		if h.abandoned = rapid.Bool().Draw(t, "abandon"); h.abandoned {
+			h.use.Abandon()
+		}
 	}
 }
 
@@ -155,7 +158,7 @@ func (m *model) end(t *rapid.T) {
 
 func (m *model) observe(t *rapid.T) {
 	p, writes := m.drawPart(t), rapid.Bool().Draw(t, "writes")
-	busy := m.anyHold(p, func(h *hold) bool { return !h.lease }) || p.freed && !m.recycled(p.allocation)
+	busy := m.anyHold(p, func(h *hold) bool { return !h.lease || h.abandoned }) || p.freed && !m.recycled(p.allocation)
 	wantErr(t, p.r.Settle(cancelled()), errIf(busy, context.Canceled))
 	wantErr(t, p.r.AwaitAbandoned(cancelled(), nil, writes), errIf(!p.freed && m.conflicts(p, writes), context.Canceled))
 	dst := make([]byte, 16)
@@ -182,11 +185,15 @@ func (m *model) invariants(t *rapid.T) {
 	wantEqual(t, "within the limit", stats.SlabBytes <= m.limit, true)
 }
 
-// TestModel runs from a fixed seed, unless -rapid.seed gives another.
-func TestModel(t *testing.T) {
+// fixSeed has a property test run from a fixed seed, unless -rapid.seed gives another.
+func fixSeed(t *testing.T) {
 	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
 		check(t, seed.Set("1"))
 	}
+}
+
+func TestModel(t *testing.T) {
+	fixSeed(t)
 	rapid.Check(t, func(t *rapid.T) {
 		m := &model{limit: rapid.SampledFrom([]int64{64 * kib, 200 * kib, mib}).Draw(t, "limit")}
 		m.a = NewAllocator(Config{MaxMemory: m.limit})

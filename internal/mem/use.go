@@ -22,10 +22,12 @@ type Use struct {
 	region Local // zero while inactive
 
 	// These are written under the block's lock.
+	entry
 	node      node[Use]
 	list      *list[Use] // the one that node is on
 	held      extent
 	revoker   Revoker
+	ended     chan struct{} // made by a waiter
 	writes    bool
 	abandoned bool
 }
@@ -37,7 +39,7 @@ func (u *Use) Begin(r Local, writes bool) error {
 		return err
 	}
 	b := r.b
-	if b.conflicts(r.extent(), writes) {
+	if b.conflict(r.extent(), writes) != nil {
 		b.mu.Unlock()
 		return ErrConflict
 	}
@@ -67,8 +69,8 @@ func (u *Use) TryBegin(r *Local, writes bool, d *Domain) (key uint32, ok bool) {
 	return key, ok
 }
 
-// BeginLease holds r for a lease, and has Free tell onFree. A lease does not
-// conflict with requests, and Settle waits for it only after Free.
+// BeginLease holds r for a lease, and has Free tell onFree. Until it is abandoned,
+// a lease does not conflict with requests, and Settle waits for it only after Free.
 func (u *Use) BeginLease(r Local, writes bool, onFree Revoker) error {
 	if err := u.admit(r, writes); err != nil {
 		return err
@@ -126,16 +128,20 @@ func (u *Use) grow(r Local) bool {
 		return false
 	}
 	e := r.extent()
-	ok := !r.b.conflicts(e, u.writes)
-	if ok {
-		u.held.end = e.end
+	ok := r.b.conflict(e, u.writes) == nil
+	if x := u.index; ok {
+		u.unindex()
+		if u.held.end = e.end; x != nil {
+			x.add(u)
+		}
 	}
 	r.b.mu.Unlock()
 	return ok
 }
 
-// Abandon records that the request's caller has stopped waiting, so that new
-// requests on its bytes wait for it. It does nothing if u is inactive.
+// Abandon records that a caller has stopped waiting for the end of u's request or
+// lease, so that new requests on its bytes, and Settle, wait for it. It does
+// nothing if u is inactive.
 func (u *Use) Abandon() {
 	b := u.region.b
 	if b == nil || u.abandoned {
@@ -144,6 +150,14 @@ func (u *Use) Abandon() {
 	b.mu.Lock()
 	u.abandoned = true
 	b.abandoned++
+	if u.unindex(); u.list == &b.requests {
+		u.unlink()
+	}
+	if u.writes {
+		b.abandonedWriters.add(u)
+	} else {
+		b.abandonedReaders.add(u)
+	}
 	b.mu.Unlock()
 }
 
@@ -156,13 +170,17 @@ func (u *Use) End() {
 	}
 	b.mu.Lock()
 	u.unlink()
+	u.unindex()
 	if u.abandoned {
 		u.abandoned = false
 		b.abandoned--
 	}
+	if u.ended != nil {
+		close(u.ended)
+		u.ended = nil
+	}
 	u.region = Local{}
 	b.holders--
-	b.wake()
 	if b.holders == 0 && b.gen.Load() != gen {
 		b.retire(gen)
 	}
