@@ -58,9 +58,7 @@ func (c *Conn) WriteBatch(ctx context.Context, ts []Transfer) *pollers.Future {
 func (c *Conn) batch(ctx context.Context, op driver.Opcode, ts []Transfer) *pollers.Future {
 	b := c.impl().NewBatch(ctx, op)
 	for i := range ts {
-		if !b.Add((*mem.Local)(&ts[i].Local), (*mem.Remote)(&ts[i].Remote)) {
-			break
-		}
+		b.Add((*mem.Local)(&ts[i].Local), (*mem.Remote)(&ts[i].Remote))
 	}
 	return (*pollers.Future)(b.Submit())
 }

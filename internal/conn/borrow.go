@@ -3,6 +3,7 @@ package conn
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/verbena-rdma/verbena/internal/lease"
 	"github.com/verbena-rdma/verbena/internal/mem"
@@ -25,8 +26,29 @@ type borrowed struct {
 	key    uint32
 	access mem.Access
 
-	users int // live requests
-	ended bool
+	users   int // live requests
+	ended   bool
+	failure atomic.Pointer[error] // of the first request that was refused or failed
+}
+
+// FirstFailure returns the error of the first request through r's lease that was
+// refused or has failed, or nil.
+func FirstFailure(r mem.Remote) error {
+	if b, ok := r.Lease().(*borrowed); ok {
+		if err := b.failure.Load(); err != nil {
+			return *err
+		}
+	}
+	return nil
+}
+
+func (b *borrowed) fail(err error) { b.failure.CompareAndSwap(nil, &err) }
+
+// blame notes that a request through remote was refused.
+func blame(remote *mem.Remote, err error) {
+	if b, ok := remote.Lease().(*borrowed); ok {
+		b.fail(err)
+	}
 }
 
 // Borrow returns the region that a token names. It sends nothing.

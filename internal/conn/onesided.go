@@ -101,10 +101,11 @@ func (c *Conn) NewBatch(ctx context.Context, op driver.Opcode) Batch {
 	return Batch{ctx: ctx, conn: c, request: r, err: ctx.Err()}
 }
 
-// Add checks a transfer, and reports whether the batch is still good. It keeps neither pointer.
-func (b *Batch) Add(local *mem.Local, remote *mem.Remote) bool {
+// Add checks a transfer. It keeps neither pointer.
+func (b *Batch) Add(local *mem.Local, remote *mem.Remote) {
 	if b.err != nil {
-		return false
+		blame(remote, b.err)
+		return
 	}
 	c, r := b.conn, b.request
 	addr, key, err := c.addRemote(r, remote, local.Len())
@@ -118,9 +119,9 @@ func (b *Batch) Add(local *mem.Local, remote *mem.Remote) bool {
 	}
 	if err != nil {
 		b.err = fmt.Errorf("transfer %d of the batch: %w", b.count, err)
+		blame(remote, b.err)
 	}
 	b.count++
-	return err == nil
 }
 
 // Submit queues the whole batch, or none of it.
@@ -138,6 +139,7 @@ func (c *Conn) Atomic(ctx context.Context, op driver.Opcode, word *mem.Remote, c
 		target.remoteAddr, target.remoteKey, err = c.addRemote(r, word, target.len)
 	}
 	if err != nil {
+		blame(word, err)
 		return 0, c.refuse(r, err)
 	}
 	r.operands, r.size, r.segments = [2]uint64{compareAdd, swap}, target.len, append(r.segments, target)
@@ -153,6 +155,7 @@ func (c *Conn) errNoAtomics() error {
 
 func (c *Conn) gather(ctx context.Context, r *request, remote *mem.Remote, local []mr.LocalMemoryRegion) error {
 	if err := ctx.Err(); err != nil {
+		blame(remote, err)
 		return err
 	}
 	total := 0
@@ -162,6 +165,9 @@ func (c *Conn) gather(ctx context.Context, r *request, remote *mem.Remote, local
 	addr, key, err := c.addRemote(r, remote, total)
 	for i := 0; i < len(local) && err == nil; i++ {
 		err = c.addLocal(ctx, r, mem.Local(local[i]), addr+uint64(r.size), key)
+	}
+	if err != nil {
+		blame(remote, err)
 	}
 	return err
 }

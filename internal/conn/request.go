@@ -143,6 +143,9 @@ func emptied[T any](s []T) []T {
 // refuse ends a call whose request was never queued.
 func (c *Conn) refuse(r *request, err error) error {
 	c.letGo(r)
+	for _, b := range r.leases {
+		b.fail(err)
+	}
 	r.leases = emptied(r.leases)
 	c.recycle(r)
 	c.mu.Lock()
@@ -239,6 +242,9 @@ func (c *Conn) finish(r *request, err error) {
 	c.live[last], c.live = nil, c.live[:last]
 
 	for i, b := range r.leases {
+		if err != nil {
+			b.fail(err)
+		}
 		if b.users--; b.users == 0 && b.ended {
 			c.drained(b)
 		}
