@@ -5,6 +5,7 @@ package rdma_test
 import (
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/garbage"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -27,7 +28,7 @@ func TestDataPathMakesNoGarbage(t *testing.T) {
 		}
 		ok(t, got[0].Err())
 	}
-	allocations := testing.AllocsPerRun(100, func() {
+	garbage.Check(t, "a round", 100, 0, func() {
 		ok(t, b.cq.Arm())
 		_, err := b.qp.PostRecv([]rdma.RecvRequest{{SGEs: []rdma.SGE{to}}})
 		ok(t, err)
@@ -46,14 +47,12 @@ func TestDataPathMakesNoGarbage(t *testing.T) {
 			finish(ud)
 		}
 	})
-	equal(t, "the allocations of a round", allocations, 0)
 }
 
 func TestReregisterMakesNoGarbage(t *testing.T) {
 	e := openEnd(t, deviceName)
-	allocations := testing.AllocsPerRun(100, func() {
+	garbage.Check(t, "a round", 100, 0, func() {
 		ok(t, e.mr.Reregister(e.buf[:100], rdma.LocalWrite))
 		ok(t, e.mr.Reregister(nil, 0))
 	})
-	equal(t, "the allocations of a round", allocations, 0)
 }

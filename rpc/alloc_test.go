@@ -6,6 +6,7 @@ import (
 	"context"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/garbage"
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/runtime"
 )
@@ -16,12 +17,10 @@ func TestCallAllocatesOnceWithBothEndsCounted(t *testing.T) {
 		f := start(t, cfg, 0)
 		req, reply := make([]byte, 64), make([]byte, 0, 64)
 		for name, ctx := range map[string]context.Context{"no deadline": context.Background(), "a deadline": testenv.Context(t)} {
-			if n := testing.AllocsPerRun(scaled(500), func() {
+			garbage.Check(t, "a call with "+name, scaled(500), 1, func() {
 				_, err := f.client.Call(ctx, "echo", req, reply)
 				check(t, err)
-			}); n > 1 {
-				t.Errorf("a call with %s makes %v allocations", name, n)
-			}
+			})
 		}
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/garbage"
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/pollers"
@@ -59,11 +60,6 @@ func countGarbage(t *testing.T, a, b rdmatest.End, size int) {
 		_, err := a.Conn.WriteAsync(ctx, remote, src).Wait(ctx)
 		fail(err)
 	}
-	testing.AllocsPerRun(10, blocking)
-	if n := testing.AllocsPerRun(40, blocking); n != 0 {
-		t.Errorf("the blocking calls allocate %v times", n)
-	}
-	if n := testing.AllocsPerRun(40, async); n > 1 {
-		t.Errorf("an async call allocates %v times", n)
-	}
+	garbage.Check(t, "the blocking calls", 40, 0, blocking)
+	garbage.Check(t, "an async call", 40, 1, async)
 }

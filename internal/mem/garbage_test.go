@@ -2,7 +2,12 @@
 
 package mem
 
-import "testing"
+import (
+	"fmt"
+	"testing"
+
+	"github.com/verbena-rdma/verbena/internal/garbage"
+)
 
 func TestNoGarbage(t *testing.T) {
 	d := newDomain(t)
@@ -26,10 +31,7 @@ func TestNoGarbage(t *testing.T) {
 				freeAll(t, regions)
 				request.End()
 			}
-			testing.AllocsPerRun(10, cycle) // each slab is registered when a request first lands in it
-			if garbage := testing.AllocsPerRun(100, cycle); garbage != 0 {
-				t.Errorf("%d bytes, traced %v: %v allocations", n, traced, garbage)
-			}
+			garbage.Check(t, fmt.Sprintf("%d bytes, traced %v", n, traced), 100, 0, cycle)
 		}
 	}
 }
@@ -37,8 +39,8 @@ func TestNoGarbage(t *testing.T) {
 func TestNoGarbageAtTheLimit(t *testing.T) {
 	a := newAllocator(t, 64*kib)
 	defer freeAll(t, exhaust(t, a, 4096))
-	wantEqual(t, "allocations", testing.AllocsPerRun(100, func() {
+	garbage.Check(t, "a refusal", 100, 0, func() {
 		_, err := a.Alloc(4096)
 		wantErr(t, err, ErrNoMemory)
-	}), 0)
+	})
 }

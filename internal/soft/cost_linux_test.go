@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/garbage"
 )
 
 func TestSteadyStateMakesNoGarbage(t *testing.T) {
@@ -36,9 +37,7 @@ func TestSteadyStateMakesNoGarbage(t *testing.T) {
 			a.drainEvents()
 			check(t, must(a.pd.Register(small.bytes, 0)).Close())
 		}
-		if n := testing.AllocsPerRun(30, round); n != 0 {
-			t.Errorf("%v allocations a round", n)
-		}
+		garbage.Check(t, "a round", 30, 0, round)
 	})
 }
 
