@@ -80,6 +80,9 @@ func (c *core) flushed() error {
 
 // Broken implements engine.Handler.
 func (c *core) Broken(err error) {
+	if c.qp != nil {
+		_ = c.qp.Fail() // or the device could fill a receive whose future has resolved
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.fail(err)
@@ -143,6 +146,7 @@ func (c *core) tearDown() error {
 	c.member.Drain()
 	if c.parent != nil {
 		c.parent.member.Drain()
+		c.parent.forgetOverflow(c.qp.Number())
 	}
 	err = errors.Join(err, c.destroy())
 	c.endLeftovers(err == nil)
@@ -154,6 +158,13 @@ func (c *core) tearDown() error {
 		err = errors.Join(err, e.Close())
 	}
 	return errors.Join(err, c.sends.cellsMR.Close(), c.receives.cellsMR.Close(), c.poller.forget(c))
+}
+
+// forgetOverflow comes before a queue pair is destroyed, since the next may get its number.
+func (c *core) forgetOverflow(qpn uint32) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.overflows, qpn)
 }
 
 // endLeftovers ends the requests that never flushed.

@@ -32,6 +32,8 @@ func (c *core) complete(wc *driver.Completion) {
 		return
 	case wc.Status != driver.Success:
 		r.err = cmp.Or(r.err, c.noteFailure(wc))
+	case l == &c.receives && c.overflows[wc.QPN]:
+		r.err = errAfter(wc.QPN, rdma.LocalLengthError)
 	case l == &c.receives:
 		c.received(r, wc, slot)
 	case r.isAtomic():
@@ -53,10 +55,14 @@ func (c *core) noteFailure(wc *driver.Completion) error {
 		if wc.Status == driver.Flushed {
 			c.fail(err)
 		} else if c.service == rdma.RC || c.service == rdma.DC {
-			c.fail(fmt.Errorf("%w, since an earlier request ended in %v", c.flushed(), rdma.Status(wc.Status)))
+			c.fail(errAfter(c.qp.Number(), rdma.Status(wc.Status)))
 		}
 	}
 	return err
+}
+
+func errAfter(qpn uint32, earlier rdma.Status) error {
+	return fmt.Errorf("%w, since an earlier request ended in %v", &rdma.CompletionError{Status: rdma.Flushed, QPN: qpn}, earlier)
 }
 
 func (c *core) received(r *request, wc *driver.Completion, slot uint32) {
@@ -82,7 +88,11 @@ func (c *core) received(r *request, wc *driver.Completion, slot uint32) {
 
 // overflowed does what the device would have, had the padding not taken a message's excess.
 func (c *core) overflowed(qpn uint32) error {
-	if c.service == rdma.RC && c.refusal == nil {
+	if c.service == rdma.RC {
+		if c.overflows == nil {
+			c.overflows = map[uint32]bool{}
+		}
+		c.overflows[qpn] = true
 		go c.poller.failPair(c, qpn) // too slow for a goroutine that is polling
 	}
 	return c.noteFailure(&driver.Completion{Status: driver.LocalLengthError, QPN: qpn})

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"slices"
 	"sync"
 	"syscall"
 
@@ -49,6 +48,7 @@ type core struct {
 	closed          bool
 	sends, receives lane
 	exposures       map[*Exposure]struct{}
+	overflows       map[uint32]bool // queue pairs whose later messages would follow a gap
 	watchdog        watchdog
 	sges            []rdma.SGE
 	oneRecv         [1]rdma.RecvRequest
@@ -118,19 +118,18 @@ func (c *core) submit(ctx context.Context, l *lane, r *request) *Future {
 
 // admit gives up the lock until the lane has room and no older call waits for it.
 func (c *core) admit(ctx context.Context, l *lane) (err error) {
-	if c.refusal != nil || l.hasRoom() && len(l.waiting) == 0 {
+	if c.refusal != nil || l.hasRoom() && l.waiting.Len() == 0 {
 		return c.refusal
 	}
 	s := new(engine.Signal)
-	l.waiting = append(l.waiting, s)
-	for err == nil && c.refusal == nil && (!l.hasRoom() || l.waiting[0] != s) {
+	place := l.waiting.PushBack(s)
+	for err == nil && c.refusal == nil && (!l.hasRoom() || l.waiting.Front() != place) {
 		s.Reset()
 		c.mu.Unlock()
 		err = c.member.Wait(ctx, s)
 		c.mu.Lock()
 	}
-	i := slices.Index(l.waiting, s)
-	l.waiting = slices.Delete(l.waiting, i, i+1)
+	l.waiting.Remove(place)
 	return cmp.Or(err, c.refusal)
 }
 
@@ -143,8 +142,9 @@ func (c *core) advance() {
 
 // wake tells the oldest waiting call if it has an answer. That one tells the next.
 func (c *core) wake(l *lane) {
-	if len(l.waiting) > 0 && (l.hasRoom() || c.refusal != nil) {
-		c.member.Fire(l.waiting[0])
+	if oldest := l.waiting.Front(); oldest != nil && (l.hasRoom() || c.refusal != nil) {
+		s, _ := oldest.Value.(*engine.Signal)
+		c.member.Fire(s)
 	}
 }
 

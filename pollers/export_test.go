@@ -23,3 +23,13 @@ func (q *Queue) WatchReceives(see func(bytes int)) {
 		return post(reqs)
 	}
 }
+
+// DelayFailure runs f while the poller cannot fail a queue pair that has overflowed.
+func (q *Queue) DelayFailure(f func()) {
+	q.core.poller.mu.Lock()
+	defer q.core.poller.mu.Unlock()
+	f()
+}
+
+// BreakCQ acts as if a poll had failed.
+func (q *Queue) BreakCQ(err error) { q.core.member.Break(err) }

@@ -1,10 +1,10 @@
 package pollers
 
 import (
+	"container/list"
 	"fmt"
 	"syscall"
 
-	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -13,9 +13,9 @@ import (
 type lane struct {
 	slots   []*request
 	free    []uint32
-	width   int              // the most regions in one work request
-	partial *request         // has pieces left to post, and later requests wait behind it
-	waiting []*engine.Signal // calls that need a slot, oldest first
+	width   int       // the most regions in one work request
+	partial *request  // has pieces left to post, and later requests wait behind it
+	waiting list.List // the signals of calls that need a slot, oldest first
 
 	// Each slot has a cell for what the device writes beside the caller's regions.
 	cells    []byte

@@ -90,9 +90,10 @@ func (q *Queue) Send(ctx context.Context, src ...mr.LocalMemoryRegion) *Future {
 // later. On UD the regions take the message alone, without its routing header.
 // On a queue that an SRQ made, it is [SRQ.Recv].
 //
-// A message that does not fit gives [rdma.LocalLengthError], and fails an RC queue.
-// If it has at most 64 bytes, its sender may see success: a shorter receive is
-// padded to that size, with one more SGE, for the reason in [rdma.QP.PostRecv].
+// A message that does not fit gives [rdma.LocalLengthError], and fails an RC queue:
+// no later message of that queue is delivered. If it has at most 64 bytes, its sender
+// may see success until the queue has failed: a shorter receive is padded to that
+// size, with one more SGE, for the reason in [rdma.QP.PostRecv].
 func (q *Queue) Recv(ctx context.Context, dst ...mr.LocalMemoryRegion) *Future {
 	c := q.inner()
 	if c != nil && c.parent != nil {

@@ -85,3 +85,49 @@ func TestShortReceiveWithEverySGE(t *testing.T) {
 	r.wantBytes(a.Send(r.ctx, r.alloc(2)), 2)
 	r.wantBytes(received, 2)
 }
+
+func TestNothingIsDeliveredAfterAnOverflow(t *testing.T) {
+	eachReceiver(t, func(r *rig, a, b *pollers.Queue) {
+		message := r.alloc(16)
+		received := []*pollers.Future{b.Recv(r.ctx, r.alloc(16)), b.Recv(r.ctx, r.alloc(8)), b.Recv(r.ctx, r.alloc(16)), b.Recv(r.ctx, r.alloc(16))}
+		b.DelayFailure(func() {
+			for range received {
+				r.wantBytes(a.Send(r.ctx, message), 16)
+			}
+			_, err := received[0].Wait(r.ctx)
+			r.check(err)
+			for i, want := range []rdma.Status{rdma.LocalLengthError, rdma.Flushed, rdma.Flushed} {
+				_, err := received[i+1].Wait(r.ctx)
+				if failure, ok := errors.AsType[*rdma.CompletionError](err); !ok || failure.Status != want {
+					r.Fatalf("receive %d gave %v, want %v", i+1, err, want)
+				}
+			}
+		})
+	})
+}
+
+func TestAnOverflowSparesTheOtherQueuesOfAnSRQ(t *testing.T) {
+	r := start(t)
+	srq, err := r.poller.NewSRQ(r.pd, rdma.RC, rdma.SRQConfig{})
+	r.check(err)
+	pair := func() (a, b *pollers.Queue) {
+		b, err := srq.NewQueue(rdma.QPConfig{})
+		r.check(err)
+		a = r.queue(rdma.QPConfig{})
+		r.connect(a.QP(), b.QP())
+		return a, b
+	}
+	works := func(a, b *pollers.Queue) {
+		received := srq.Recv(r.ctx, r.alloc(8))
+		a.Send(r.ctx, r.alloc(8))
+		r.want(received, pollers.Result{Bytes: 8, QPN: b.QP().Number()})
+	}
+	a, b := pair()
+	c, d := pair()
+	received := srq.Recv(r.ctx, r.alloc(8))
+	a.Send(r.ctx, r.alloc(16))
+	r.wantFailure(received)
+	works(c, d)
+	r.check(b.Close())
+	works(pair()) // which may have b's number
+}
