@@ -30,7 +30,8 @@ func describe(info driver.Info) DeviceInfo {
 }
 
 // KernelSupport returns nil if the kernel's devices can be used, and otherwise
-// the reason and its cure. It does not say whether there are any.
+// the reason and its cure. It does not say whether there are any. No failure is
+// remembered, and a lack of descriptors or memory matches its errno, not ErrUnsupported.
 func KernelSupport() error {
 	if err := ibv.Load(); err != nil {
 		return &OpError{Op: "load rdma-core", Err: err}
@@ -42,21 +43,20 @@ func KernelSupport() error {
 var goos = runtime.GOOS
 
 // Devices lists the kernel's devices and then soft0. Without rdma-core the list
-// is soft0 alone, and [KernelSupport] says why.
+// is soft0 alone, and [KernelSupport] says why. While descriptors or memory are too
+// short to tell, it fails.
 func Devices() ([]DeviceInfo, error) {
 	const op = "list devices"
 	if goos != "linux" {
 		return nil, &OpError{Op: op, Err: unsupported("RDMA needs Linux")}
 	}
 	var list []DeviceInfo
-	if ibv.Load() == nil {
-		kernel, err := ibv.Devices()
-		if err != nil {
-			return nil, &OpError{Op: op, Err: err}
-		}
-		for _, info := range kernel {
-			list = append(list, describe(info))
-		}
+	kernel, err := ibv.Devices()
+	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+		return nil, &OpError{Op: op, Err: err}
+	}
+	for _, info := range kernel {
+		list = append(list, describe(info))
 	}
 	return append(list, describe(soft.Info())), nil
 }
@@ -82,7 +82,11 @@ func (f Filter) choose(all []DeviceInfo, open func(DeviceInfo) (*Device, error))
 	var found []DeviceInfo
 	var passedOver []string
 	for _, info := range all {
-		if why := f.mismatch(info, open); why != "" {
+		why, err := f.mismatch(info, open)
+		if err != nil {
+			return nil, err
+		}
+		if why != "" {
 			passedOver = append(passedOver, info.Name+" "+why)
 			continue
 		}
@@ -94,29 +98,32 @@ func (f Filter) choose(all []DeviceInfo, open func(DeviceInfo) (*Device, error))
 	return found, nil
 }
 
-func (f Filter) mismatch(info DeviceInfo, open func(DeviceInfo) (*Device, error)) string {
+// mismatch says why a device does not match. It fails only in a shortage.
+func (f Filter) mismatch(info DeviceInfo, open func(DeviceInfo) (*Device, error)) (string, error) {
 	switch {
 	case f.Name != "" && f.Name != info.Name:
-		return fmt.Sprintf("is not named %q", f.Name)
+		return fmt.Sprintf("is not named %q", f.Name), nil
 	case f.NUMANode != nil && *f.NUMANode != info.NUMANode:
-		return fmt.Sprintf("is not on NUMA node %d", *f.NUMANode)
+		return fmt.Sprintf("is not on NUMA node %d", *f.NUMANode), nil
 	case f.Port == 0:
-		return ""
+		return "", nil
 	}
 	d, err := open(info)
 	if err == nil {
 		_, _, err = d.activePort(f.Port)
 		err = errors.Join(err, d.Close())
 	}
-	if err != nil {
-		return fmt.Sprintf("cannot be used (%v)", err)
+	if err != nil && !ibv.IsShortage(err) {
+		return fmt.Sprintf("cannot be used (%v)", err), nil
 	}
-	return ""
+	return "", err
 }
 
-// Open opens the named device. With no name it takes the best one that has an
-// active port: a card before the kernel's emulations, and soft0 if there is no other.
+// Open opens the named device, whatever the name's letter case. With no name it takes
+// the best one that has an active port: a card before the kernel's emulations, and
+// soft0 if there is no other.
 func Open(name string) (*Device, error) {
+	name = strings.TrimSpace(name)
 	if name == soft.Name && goos == "linux" {
 		return open(describe(soft.Info()))
 	}
@@ -127,7 +134,11 @@ func Open(name string) (*Device, error) {
 	if name == "" {
 		return openBest(all, open)
 	}
-	if i := slices.IndexFunc(all, func(d DeviceInfo) bool { return d.Name == name }); i >= 0 {
+	i := slices.IndexFunc(all, func(d DeviceInfo) bool { return d.Name == name })
+	if i < 0 {
+		i = slices.IndexFunc(all, func(d DeviceInfo) bool { return strings.EqualFold(d.Name, name) })
+	}
+	if i >= 0 {
 		return open(all[i])
 	}
 	names := make([]string, len(all))
@@ -163,6 +174,9 @@ func openBest(all []DeviceInfo, open func(DeviceInfo) (*Device, error)) (*Device
 			break
 		}
 		d, err := open(info)
+		if ibv.IsShortage(err) { // the best may be this one
+			return nil, errors.Join(err, best.Close())
+		}
 		if err != nil {
 			failures = errors.Join(failures, err)
 			continue

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/ibv"
 )
 
 // GID is a port's global address. On RoCE it is an IP address.
@@ -88,6 +89,8 @@ func (d *Device) gids(port int) ([]GIDEntry, error) {
 	for _, index := range d.gidIndexes(port, attr.GIDTableLen) {
 		if entry, err := d.readGID(port, index); err == nil {
 			table = append(table, entry)
+		} else if ibv.IsShortage(err) {
+			return nil, err
 		}
 	}
 	return table, nil

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"net/netip"
 	"runtime"
-	"sync"
 	"syscall"
 	"unsafe"
 
@@ -91,8 +90,9 @@ var librdmacm = library{
 	},
 }
 
-var loadCM = sync.OnceValue(func() error {
-	if err := Load(); err != nil {
+var loadCM = untilSuccess(func() error {
+	// Or librdmacm would be the first to list the devices, and without that care.
+	if err := withDevices(func([]*cDevice) error { return nil }); err != nil {
 		return err
 	}
 	return librdmacm.load()
@@ -125,6 +125,7 @@ func NewCMID() (CMID, error) {
 
 func (id *cmID) openChannel() (err error) {
 	id.channel, err = create(cm.createChannel)
+	err = orShortage(err)
 	if errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.EACCES) {
 		return fmt.Errorf("rdma_cm needs a kernel device, the module rdma_ucm and access to /dev/infiniband/rdma_cm: %w", err)
 	}
@@ -177,7 +178,7 @@ func (id *cmID) Listen(addr netip.AddrPort) error {
 	if err := do(cm.setOption, id.addr, optionID, optionReuseAddr, uintptr(unsafe.Pointer(&reuse)), unsafe.Sizeof(reuse)); err != nil {
 		return err
 	}
-	if err = do(cm.bind, id.addr, uintptr(unsafe.Pointer(local))); err == nil {
+	if err = noDevice(do(cm.bind, id.addr, uintptr(unsafe.Pointer(local)))); err == nil {
 		err = do(cm.listen, id.addr, listenBacklog)
 	}
 	// The kernel also gives this when one of two listeners has no address.
@@ -199,7 +200,15 @@ func (id *cmID) ResolveAddr(local netip.Addr, remote netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	return do(cm.resolveAddr, id.addr, uintptr(unsafe.Pointer(src)), uintptr(unsafe.Pointer(dst)), resolveMillis)
+	return noDevice(do(cm.resolveAddr, id.addr, uintptr(unsafe.Pointer(src)), uintptr(unsafe.Pointer(dst)), resolveMillis))
+}
+
+// noDevice looks behind ENODEV, which is all that librdmacm says if it cannot open a device.
+func noDevice(err error) error {
+	if errors.Is(err, syscall.ENODEV) {
+		return orShortage(err)
+	}
+	return err
 }
 
 func (id *cmID) ResolveRoute(trafficClass uint8) error {

@@ -3,6 +3,7 @@
 package ibv
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -20,32 +21,19 @@ import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
-// withDevices lends use the library's list of devices.
-func withDevices(use func([]*cDevice) error) error {
-	if err := Load(); err != nil {
-		return err
-	}
-	var n int32
-	list, err := create(verbs.getDeviceList, uintptr(unsafe.Pointer(&n)))
-	if errors.Is(err, syscall.ENOSYS) { // the kernel has no RDMA module loaded
-		return use(nil)
-	}
-	if err != nil {
-		return err
-	}
-	defer call(verbs.freeDeviceList, list)
-	return use(unsafe.Slice(at[*cDevice](list), n))
-}
-
 // Devices lists the kernel's devices.
 func Devices() (infos []driver.Info, err error) {
 	err = withDevices(func(list []*cDevice) error {
 		for _, d := range list {
+			node, err := numaNode(cString(d.ibdevPath[:]))
+			if err != nil {
+				return err
+			}
 			infos = append(infos, driver.Info{
 				Name:     cString(d.name[:]),
 				GUID:     bits.ReverseBytes64(uint64(call(verbs.getDeviceGUID, addressOf(d)))),
 				IWARP:    d.transportType == transportIWARP,
-				NUMANode: numaNode(cString(d.ibdevPath[:])),
+				NUMANode: node,
 			})
 		}
 		return nil
@@ -54,21 +42,18 @@ func Devices() (infos []driver.Info, err error) {
 }
 
 // numaNode reads a device's node from its directory in sysfs.
-func numaNode(dir string) int {
-	node, err := strconv.Atoi(readSysfs(dir, "device", "numa_node"))
-	if err != nil {
-		return -1
+func numaNode(dir string) (int, error) {
+	text, err := readSysfs(dir, "device", "numa_node")
+	if node, malformed := strconv.Atoi(text); malformed == nil {
+		return max(node, -1), nil
 	}
-	return max(node, -1)
+	return -1, err
 }
 
-// readSysfs gives "" for an attribute that cannot be read.
-func readSysfs(path ...string) string {
+// readSysfs gives "" for an attribute that cannot be read, and fails only in a shortage.
+func readSysfs(path ...string) (string, error) {
 	text, err := os.ReadFile(filepath.Clean(filepath.Join(path...)))
-	if err != nil {
-		return ""
-	}
-	return strings.TrimSpace(string(text))
+	return strings.TrimSpace(string(text)), explainShortage(err)
 }
 
 type device struct {
@@ -92,7 +77,7 @@ func Open(name string) (driver.Device, error) {
 		for _, c := range list {
 			if cString(c.name[:]) == name {
 				d.addr, err = create(verbs.openDevice, addressOf(c))
-				return err
+				return orShortage(err)
 			}
 		}
 		return syscall.ENODEV
@@ -129,6 +114,10 @@ func (d *device) coverBadOffset() (err error) {
 func (d *device) iWARP() bool { return d.c.device.transportType == transportIWARP }
 
 func (d *device) Attr() (driver.DeviceAttr, error) {
+	dc, err := d.hasDC()
+	if err != nil {
+		return driver.DeviceAttr{}, err
+	}
 	a := d.limits
 	return driver.DeviceAttr{
 		Firmware: cString(a.fwVer[:]), VendorID: a.vendorID, PartID: a.vendorPartID, Ports: int(a.physPortCnt),
@@ -139,7 +128,7 @@ func (d *device) Attr() (driver.DeviceAttr, error) {
 		MaxReadsServed: int(a.maxQpRdAtom), MaxReadsIssued: int(a.maxQpInitRdAtom),
 		Atomics: a.atomicCap != atomicNone,
 		Windows: a.deviceCapFlags&(capWindow2A|capWindow2B) != 0 && d.c.ops.allocMw != 0,
-		DC:      d.hasDC(),
+		DC:      dc,
 	}, nil
 }
 
@@ -189,13 +178,15 @@ func (d *device) oldGID(port uint8, index int) (driver.GIDEntry, error) {
 	}
 	entry := driver.GIDEntry{GID: e.gid}
 	dir := filepath.Join(cString(d.c.device.ibdevPath[:]), "ports", strconv.Itoa(int(port)))
+	kind, kindErr := readSysfs(dir, "gid_attrs", "types", strconv.Itoa(index))
+	link, linkErr := readSysfs(dir, "link_layer")
 	switch {
-	case readSysfs(dir, "gid_attrs", "types", strconv.Itoa(index)) == "RoCE v2":
+	case kind == "RoCE v2":
 		entry.Type = driver.GIDRoCEv2
-	case readSysfs(dir, "link_layer") == "Ethernet" && !d.iWARP():
+	case link == "Ethernet" && !d.iWARP():
 		entry.Type = driver.GIDRoCEv1
 	}
-	return entry, nil
+	return entry, cmp.Or(kindErr, linkErr)
 }
 
 func (d *device) GIDsInUse(port uint8) ([]int, error) {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ebitengine/purego"
 )
@@ -26,17 +27,55 @@ type symbol struct {
 	addr *uintptr
 }
 
+// untilSuccess is sync.OnceValue that remembers no failure: a shortage passes, and
+// a library may be installed.
+func untilSuccess(try func() error) func() error {
+	var mu sync.Mutex
+	var done atomic.Bool
+	return func() error {
+		if done.Load() {
+			return nil
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		if done.Load() {
+			return nil
+		}
+		err := try()
+		done.Store(err == nil)
+		return err
+	}
+}
+
+func dlopen(path string) (uintptr, error) {
+	runtime.LockOSThread() // dlerror is the thread's
+	defer runtime.UnlockOSThread()
+	handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	if err != nil {
+		return 0, cmp.Or(linkerShortage(err), err)
+	}
+	return handle, nil
+}
+
 func (l library) load() error {
 	runtime.LockOSThread() // dlerror is the thread's
 	defer runtime.UnlockOSThread()
 	path := cmp.Or(os.Getenv(l.variable), l.soname)
-	handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
-	if err != nil {
+	var handle uintptr
+	err := checkSpare() // glibc never again reads an ld.so.cache that it once failed to open
+	if err == nil {
+		handle, err = dlopen(path)
+	}
+	switch {
+	case IsShortage(err):
+		return fmt.Errorf("cannot load %s now: %w", l.soname, err)
+	case err != nil:
 		return fmt.Errorf("cannot load %s (%w); install %s, or set %s to its path: %w",
 			l.soname, err, l.packages, l.variable, errors.ErrUnsupported)
 	}
 	for _, s := range l.required {
 		if *s.addr, err = purego.Dlsym(handle, s.name); err != nil {
+			_ = purego.Dlclose(handle) // or a newer version could not take its place
 			return fmt.Errorf("%s has no symbol %s; install a newer version of %s: %w",
 				path, s.name, l.packages, errors.ErrUnsupported)
 		}
@@ -50,11 +89,11 @@ func (l library) load() error {
 }
 
 var libc struct {
-	errnoLocation, calloc, free uintptr
+	errnoLocation, calloc, free, dladdr uintptr
 }
 
 func loadLibc() (err error) {
-	for _, s := range []symbol{{"__errno_location", &libc.errnoLocation}, {"calloc", &libc.calloc}, {"free", &libc.free}} {
+	for _, s := range []symbol{{"__errno_location", &libc.errnoLocation}, {"calloc", &libc.calloc}, {"free", &libc.free}, {"dladdr", &libc.dladdr}} {
 		if *s.addr, err = purego.Dlsym(purego.RTLD_DEFAULT, s.name); err != nil {
 			return fmt.Errorf("the C library has no symbol %s: %w", s.name, errors.ErrUnsupported)
 		}
@@ -115,17 +154,21 @@ var libibverbs = library{
 	},
 }
 
-var loadVerbs = sync.OnceValue(func() error {
+var loadVerbs = untilSuccess(func() error {
 	if err := errors.Join(loadLibc(), libibverbs.load()); err != nil {
 		return err
 	}
-	if verbs.isForkInitialized == 0 || cInt(call(verbs.isForkInitialized)) != forkUnneeded {
-		// It fails only if other code in the process has already registered
-		// memory, which is no reason to refuse the device.
-		call(verbs.forkInit)
+	if verbs.isForkInitialized != 0 && cInt(call(verbs.isForkInitialized)) == forkUnneeded {
+		return nil
 	}
-	return nil
+	// Without a descriptor the library cannot ask the kernel, and there is no undoing this.
+	if err := checkSpare(); err != nil {
+		return err
+	}
+	// Otherwise it fails only if other code in the process has already registered
+	// memory, which is no reason to refuse the device.
+	return explainShortage(status(call(verbs.forkInit)))
 })
 
-// Load loads libibverbs once, and reports why kernel devices cannot be used.
+// Load loads libibverbs unless it is loaded, and reports why kernel devices cannot be used now.
 func Load() error { return loadVerbs() }

@@ -33,6 +33,17 @@ func TestLoadErrorsNameTheCure(t *testing.T) {
 	expect("missing.so", "install the package", l.variable)
 }
 
+func TestTheLinkersTextTellsAShortage(t *testing.T) {
+	for text, want := range map[string]error{
+		"Too many open files": syscall.EMFILE, "Too many open files in system": syscall.ENFILE,
+		"Cannot allocate memory": syscall.ENOMEM, "No such file or directory": nil,
+	} {
+		if got := linkerShortage(errors.New("x.so: cannot open shared object file: " + text)); !errors.Is(got, want) {
+			t.Errorf("%q is %v", text, got)
+		}
+	}
+}
+
 func TestEveryWayOfFailingGivesAnErrno(t *testing.T) {
 	for result, want := range map[uintptr]error{
 		0: nil, 0xbad00000000: nil, 12: syscall.ENOMEM, 0xfffffff4: syscall.ENOMEM,
@@ -46,7 +57,7 @@ func TestEveryWayOfFailingGivesAnErrno(t *testing.T) {
 
 func TestNUMANode(t *testing.T) {
 	dir := t.TempDir()
-	if got := numaNode(dir); got != -1 {
+	if got, err := numaNode(dir); err != nil || got != -1 {
 		t.Errorf("with no file it is %d", got)
 	}
 	if err := os.Mkdir(filepath.Join(dir, "device"), 0o700); err != nil {
@@ -56,7 +67,7 @@ func TestNUMANode(t *testing.T) {
 		if err := os.WriteFile(filepath.Join(dir, "device", "numa_node"), []byte(text), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if got := numaNode(dir); got != want {
+		if got, err := numaNode(dir); err != nil || got != want {
 			t.Errorf("%q is %d", text, got)
 		}
 	}

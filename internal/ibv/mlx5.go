@@ -3,10 +3,10 @@
 package ibv
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
-	"sync"
 	"syscall"
 	"unsafe"
 
@@ -79,18 +79,22 @@ var libmlx5 = library{
 	},
 }
 
-var loadMLX5 = sync.OnceValue(libmlx5.load)
+var loadMLX5 = untilSuccess(libmlx5.load)
 
-func (d *device) hasDC() bool {
-	if d.limits.vendorID != driver.VendorMellanox || verbs.qpToQPEx == 0 || loadMLX5() != nil {
-		return false
+// hasDC fails only in a shortage.
+func (d *device) hasDC() (bool, error) {
+	if d.limits.vendorID != driver.VendorMellanox || verbs.qpToQPEx == 0 {
+		return false, nil
 	}
-	return uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0
+	if err := loadMLX5(); err != nil {
+		return false, explainShortage(err)
+	}
+	return uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0, nil
 }
 
 func (p *pd) createDC(attr *cQPInitAttr, cfg driver.QPConfig) (uintptr, error) {
-	if !p.dev.hasDC() {
-		return 0, syscall.EOPNOTSUPP
+	if has, err := p.dev.hasDC(); !has {
+		return 0, cmp.Or(err, error(syscall.EOPNOTSUPP))
 	}
 	attr.qpType, attr.compMask, attr.pd = qpTypeDriver, initAttrPD, p.addr
 	dv := cDVInitAttr{compMask: dvAttrDC, dcType: dcTypeTarget, dcKey: cfg.DCKey}
