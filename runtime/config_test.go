@@ -35,13 +35,16 @@ func TestBadSettingsNameTheirCause(t *testing.T) {
 		"GIDIndex":         {GIDIndex: new(-1)},
 		"pollers.Adaptive": {Poll: 3},
 		`"udp"`:            only("udp"),
+		"empty name":       only(""),
+		`"^verbs"`:         only("^verbs"),
+		"mlx5_0:2":         {Device: "mlx5_0:1,mlx5_1:1"},
 		"soft0":            {Device: "mlx9_9"},
 		"from 1 to 1":      {Device: "soft0:2"},
 	} {
 		_, err := runtime.New(cfg)
 		wantText(t, err, want)
 	}
-	for name, value := range map[string]string{"VERBENA_TRANSPORTS": "tcp,rdma", "VERBENA_DEVICE": "mlx9_9", "VERBENA_GID_INDEX": "three"} {
+	for name, value := range map[string]string{"VERBENA_TRANSPORTS": "tcp,rdmaa", "VERBENA_DEVICE": "mlx9_9", "VERBENA_GID_INDEX": "three"} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv(name, value)
 			_, err := runtime.New(runtime.Config{})
@@ -53,7 +56,10 @@ func TestBadSettingsNameTheirCause(t *testing.T) {
 func TestSettingsWorkAsPeopleTypeThem(t *testing.T) {
 	t.Setenv("VERBENA_GID_INDEX", " 1 ")
 	t.Setenv("VERBENA_DEVICE", " soft0:1 ")
-	for value, want := range map[string]runtime.Transport{"TCP, shm": runtime.TCP, " Shm tcp,": runtime.SHM, "verbs,tcp,tcp": runtime.TCP} {
+	for value, want := range map[string]runtime.Transport{
+		"TCP, shm": runtime.TCP, " Shm tcp,": runtime.SHM, "verbs,tcp,tcp": runtime.TCP,
+		"RDMA;tcp": runtime.TCP, `"tcp,shm"`: runtime.TCP, "['shm', 'tcp']": runtime.SHM, "tcp\r\n": runtime.TCP, "tcp,\u00a0shm": runtime.TCP,
+	} {
 		t.Setenv("VERBENA_TRANSPORTS", value)
 		if a, _ := rdmatest.Pair(t, runtime.Config{}); a.Conn.Info().Transport != want || a.Conn.Info().Fallback != nil {
 			t.Errorf("%q gave %+v", value, a.Conn.Info())
@@ -62,6 +68,34 @@ func TestSettingsWorkAsPeopleTypeThem(t *testing.T) {
 	if a, _ := rdmatest.Pair(t, only(runtime.SHM)); a.Conn.Info().Transport != runtime.SHM {
 		t.Error("the environment overrode the config")
 	}
+}
+
+func TestDeviceWorksAsPeopleTypeIt(t *testing.T) {
+	for _, value := range []string{"SOFT0", "soft0/1", `"soft0:1"`, "soft0 : 1\r"} {
+		t.Setenv("VERBENA_DEVICE", value)
+		newRuntime(t, runtime.Config{})
+	}
+}
+
+func TestRDMAMeansVerbs(t *testing.T) {
+	a, _ := rdmatest.Pair(t, only("rdma", runtime.TCP))
+	if info := a.Conn.Info(); !hasKernelDevice(t) {
+		wantText(t, info.Fallback, "verbs: ")
+	} else if info.Transport != runtime.Verbs {
+		t.Fatalf("%+v", info)
+	}
+}
+
+func TestSettingsOfVerbsAreIgnoredWithoutIt(t *testing.T) {
+	a, b := rdmatest.Pair(t, runtime.Config{
+		Transports: []runtime.Transport{runtime.TCP}, Device: "mlx9_9:x", GIDIndex: new(-1), ServiceLevel: 16,
+	})
+	wantUsable(t, a, b)
+	t.Setenv("VERBENA_DEVICE", "mlx9_9")
+	t.Setenv("VERBENA_GID_INDEX", "three")
+	t.Setenv("VERBENA_TRANSPORTS", "shm,tcp")
+	a, b = rdmatest.Pair(t, runtime.Config{})
+	wantUsable(t, a, b)
 }
 
 func TestDefaultIsTheBestThatWorks(t *testing.T) {

@@ -7,28 +7,29 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
-	"strconv"
 	"strings"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/settings"
+	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/rdma"
-	"github.com/verbena-rdma/verbena/runtime"
 )
 
 const doctorHelp = `Usage: verbena doctor [-d DEVICE] [-listen ADDR | -dial ADDR]
 
-Checks the RDMA library, device permissions, the locked-memory limit, and each
-port's state, GIDs and MTU. Then it moves real data, within this machine or
-between two, and gives the cure for each fault.
+Checks the VERBENA_ variables as a program would read them, the RDMA library, device
+permissions, the locked-memory limit, and each port's state, GIDs and MTU. Then it
+moves real data over the transports allowed, within this machine or between two,
+and gives the cure for each fault.
 
   -d DEVICE     check only this one, as mlx5_0 or mlx5_0:2 (default $VERBENA_DEVICE)
   -listen ADDR  wait for one other doctor, as in -listen :18516
   -dial ADDR    transfer with the doctor that listens there, as in -dial host:18516
   -timeout D    how long a transfer may take (default 30s)
 
-The exit status is 1 if any check says FAIL. Having no RDMA device is only a
-warning, and so is a faulty port beside a sound one.
+The exit status is 1 if any check says FAIL, as it does for settings that a program
+could not start with. Having no RDMA device is otherwise only a warning, and so is a
+faulty port beside a sound one.
 `
 
 type verdict string
@@ -51,6 +52,7 @@ type doctor struct {
 	device  string // as the user gave it
 	timeout time.Duration
 
+	chosen   settings.Chosen
 	sound    []soundPort
 	working  []string // what carried data
 	failures int
@@ -59,21 +61,20 @@ type doctor struct {
 func runDoctor(ctx context.Context, args []string, out io.Writer) error {
 	d := &doctor{out: out}
 	var fs flag.FlagSet
-	fs.StringVar(&d.device, "d", strings.TrimSpace(os.Getenv("VERBENA_DEVICE")), "")
+	fs.StringVar(&d.device, "d", "", "")
 	fs.DurationVar(&d.timeout, "timeout", 30*time.Second, "")
 	listen, dial := fs.String("listen", "", ""), fs.String("dial", "", "")
 	if _, err := parseFlags(&fs, args, 0, doctorHelp, out); err != nil {
 		return err
 	}
-	name, portText, hasPort := strings.Cut(d.device, ":")
-	port, _ := strconv.Atoi(portText)
+	_, _, wellFormed := settings.SplitDevice(d.device)
 	_, _, addrErr := net.SplitHostPort(cmp.Or(*listen, *dial, ":0"))
 	switch {
 	case *listen != "" && *dial != "":
 		return usagef("give -listen on one machine and -dial on the other, not both")
 	case addrErr != nil:
 		return usagef("%v; write it as host:18516 or :18516", addrErr)
-	case hasPort && port < 1:
+	case !wellFormed:
 		return usagef("the device %q should be a name, or a name and a port as in mlx5_0:2", d.device)
 	case d.timeout <= 0:
 		return usagef("-timeout must be positive")
@@ -82,18 +83,18 @@ func runDoctor(ctx context.Context, args []string, out io.Writer) error {
 		return err
 	}
 
-	d.examine(name, port)
+	usable := d.judgeSettings()
+	if d.chosen.Allows(wire.Verbs) && d.chosen.Device != softDevice {
+		d.examine(d.chosen.Device, d.chosen.Port) // even after a failure, which this may explain
+	}
 	switch {
+	case !usable:
 	case *listen != "":
 		d.awaitPeer(ctx, *listen)
 	case *dial != "":
 		d.visitPeer(ctx, *dial)
 	default:
-		for _, p := range d.sound {
-			d.loopBack(ctx, runtime.Verbs, fmt.Sprintf("%s:%d", p.device, p.number))
-		}
-		d.loopBack(ctx, runtime.SHM, "")
-		d.loopBack(ctx, runtime.TCP, "")
+		d.loopBackEach(ctx)
 	}
 	return d.conclude()
 }

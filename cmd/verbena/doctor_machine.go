@@ -8,8 +8,8 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 
+	"github.com/verbena-rdma/verbena/internal/settings"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -20,8 +20,6 @@ const (
 	pinProbe = 4 << 20
 	// ethernetMTU is the path MTU that fits in ordinary 1,500-byte frames.
 	ethernetMTU = 1024
-
-	portCure = "name a port that 'verbena devices -v' lists"
 )
 
 // soundPort passed every check.
@@ -32,9 +30,6 @@ type soundPort struct {
 
 // examine checks the machine's devices, or the one that is named. Port 0 means all.
 func (d *doctor) examine(name string, port int) {
-	if name == softDevice && port != 0 {
-		d.examineSoftPort(port)
-	}
 	var findings []finding
 	for _, device := range d.findDevices(name) {
 		findings = append(findings, d.examineDevice(device, port)...)
@@ -47,23 +42,11 @@ func (d *doctor) examine(name string, port int) {
 	}
 }
 
-// examineSoftPort checks that the port exists, which is all that can be wrong with it.
-func (d *doctor) examineSoftPort(port int) {
-	dev, err := rdma.Open(softDevice)
-	if err == nil {
-		defer dev.Close()
-		_, err = dev.Port(port)
-	}
-	if err != nil {
-		d.record(finding{failed, fmt.Sprintf("%s port %d", softDevice, port), err.Error(), portCure})
-	}
-}
-
 // findDevices compares what the kernel has with what the library can see.
 func (d *doctor) findDevices(only string) (names []string) {
 	inKernel, _ := os.ReadDir(sysfsDevices) // absent until an RDMA module is loaded
 	lack := warned
-	if len(inKernel) > 0 || only != "" && only != softDevice {
+	if len(inKernel) > 0 || only != "" {
 		lack = failed
 	}
 	if err := rdma.KernelSupport(); err != nil {
@@ -72,9 +55,7 @@ func (d *doctor) findDevices(only string) (names []string) {
 	}
 	d.record(finding{passed, "library", "libibverbs is loaded", ""})
 	visible, _ := rdma.Devices() // its error has ended the command already
-	var known []string
 	for _, info := range visible {
-		known = append(known, info.Name)
 		if !info.Software && (only == "" || info.Name == only) {
 			names = append(names, info.Name)
 		}
@@ -89,12 +70,7 @@ func (d *doctor) findDevices(only string) (names []string) {
 		d.record(finding{lack, e.Name(), "the kernel has this device, but libibverbs does not list it",
 			"install its provider (ibverbs-providers), run 'modprobe ib_uverbs', and give a container /dev/infiniband"})
 	}
-	switch {
-	case len(names)+len(hidden) > 0:
-	case only != "" && !slices.Contains(known, only):
-		text := fmt.Sprintf("none is named %q; the known devices are %s", only, strings.Join(known, ", "))
-		d.record(finding{failed, "devices", text, "name one that 'verbena devices' lists"})
-	case only == "":
+	if len(names)+len(hidden) == 0 && only == "" {
 		d.record(finding{warned, "devices", "this machine has no RDMA device, only soft0",
 			"load the card's driver, or emulate one with 'rdma link add rxe0 type rxe netdev eth0'"})
 	}
@@ -118,12 +94,12 @@ func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 		subject := fmt.Sprintf("%s port %d", name, n)
 		attr, err := dev.Port(n)
 		if err != nil {
-			findings = append(findings, finding{failed, subject, err.Error(), portCure})
+			findings = append(findings, finding{failed, subject, err.Error(), "name a port that 'verbena devices -v' lists"})
 			continue
 		}
 		checks := []finding{checkState(subject, attr)}
 		if attr.State == rdma.PortActive {
-			checks = append(checks, checkGID(subject+" GID", dev, n), checkMTU(subject+" MTU", attr, dev.Info().IWARP))
+			checks = append(checks, checkGID(subject+" GID", dev, n, d.chosen.GIDIndex), checkMTU(subject+" MTU", attr, dev.Info().IWARP))
 		}
 		if pinning.verdict != failed && !slices.ContainsFunc(checks, func(f finding) bool { return f.verdict == failed }) {
 			d.sound = append(d.sound, soundPort{name, n, attr.ActiveMTU})
@@ -172,9 +148,12 @@ func checkState(subject string, attr rdma.PortAttr) finding {
 	return finding{failed, subject, text, "check the cable, and run 'ip link set DEV up' on the interface that 'rdma link' names"}
 }
 
-func checkGID(subject string, dev *rdma.Device, port int) finding {
+func checkGID(subject string, dev *rdma.Device, port int, index *int) finding {
 	const cure = "give the port's interface an address, with 'ip addr add ADDR/LEN dev DEV'"
 	gid, err := dev.RecommendedGID(port, netip.Addr{})
+	if err == nil && index != nil && *index != gid.Index {
+		return checkChosenGID(subject, dev, port, *index, gid)
+	}
 	switch {
 	case err != nil:
 		return finding{failed, subject, err.Error(), cure}
@@ -185,6 +164,23 @@ func checkGID(subject string, dev *rdma.Device, port int) finding {
 		return finding{warned, subject, fmt.Sprintf("index %v cannot cross a router", gid), "enable RoCE v2 on the card"}
 	}
 	return finding{passed, subject, fmt.Sprintf("index %v", gid), ""}
+}
+
+// checkChosenGID judges an index that the environment names in place of the best.
+func checkChosenGID(subject string, dev *rdma.Device, port, index int, best rdma.GIDEntry) finding {
+	cure := fmt.Sprintf("unset %s, or set it to %d", settings.GIDIndexVariable, best.Index)
+	table, err := dev.GIDs(port)
+	if err != nil {
+		return finding{failed, subject, err.Error(), ""}
+	}
+	i := slices.IndexFunc(table, func(e rdma.GIDEntry) bool { return e.Index == index })
+	if i < 0 {
+		return finding{failed, subject, fmt.Sprintf("%s is %d, and the port has no such GID", settings.GIDIndexVariable, index), cure}
+	}
+	if gid := table[i]; gid.Type != rdma.GIDInfiniBand && (gid.Type != rdma.GIDRoCEv2 || !gid.GID.Addr().IsGlobalUnicast()) {
+		return finding{warned, subject, fmt.Sprintf("index %v cannot cross a router", gid), cure}
+	}
+	return finding{passed, subject, fmt.Sprintf("index %v", table[i]), ""}
 }
 
 func checkMTU(subject string, attr rdma.PortAttr, iwarp bool) finding {

@@ -7,9 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/runtime"
 )
@@ -23,6 +25,21 @@ const (
 )
 
 var errCorrupt = errors.New("the bytes that arrived differ from those written")
+
+func (d *doctor) loopBackEach(ctx context.Context) {
+	for _, t := range d.chosen.Transports {
+		if t != wire.Verbs {
+			d.loopBack(ctx, runtime.Transport(t.String()), "")
+			continue
+		}
+		for _, p := range d.sound {
+			d.loopBack(ctx, runtime.Verbs, fmt.Sprintf("%s:%d", p.device, p.number))
+		}
+	}
+	if len(d.working) == 0 && d.failures == 0 {
+		d.record(finding{failed, "transports", "none of those allowed works", "cure a warning above, or allow tcp as well"})
+	}
+}
 
 // loopBack transfers between two ends in this process.
 func (d *doctor) loopBack(ctx context.Context, transport runtime.Transport, device string) {
@@ -40,7 +57,7 @@ func (d *doctor) loopBack(ctx context.Context, transport runtime.Transport, devi
 		d.record(finding{failed, "transfer over " + way, err.Error(), "bring the loopback interface up, with 'ip link set lo up'"})
 	default:
 		d.record(finding{failed, "transfer over " + way, err.Error(),
-			"check $VERBENA_GID_INDEX, that the port's interface has an address, and what 'dmesg' says of the driver"})
+			"check that the port's interface has an address, and what 'dmesg' says of the driver"})
 	}
 }
 
@@ -74,15 +91,11 @@ func (d *doctor) transferred(way string, start time.Time) {
 		fmt.Sprintf("wrote and read back %d MiB in %v", transferSize>>20, time.Since(start).Round(10*time.Microsecond)), ""})
 }
 
-// newRuntime allows every transport, so that a fault of the RDMA path is explained to both ends.
+// newRuntime returns the runtime that a program would get, or nil.
 func (d *doctor) newRuntime() *runtime.Runtime {
-	cfg := runtime.Config{Transports: []runtime.Transport{runtime.SHM, runtime.TCP}}
-	if len(d.sound) > 0 {
-		cfg.Transports, cfg.Device = []runtime.Transport{runtime.Verbs, runtime.SHM, runtime.TCP}, d.device
-	}
-	rt, err := runtime.New(cfg)
+	rt, err := runtime.New(runtime.Config{Device: d.device})
 	if err != nil {
-		d.record(finding{failed, "settings", err.Error(), "correct or unset the VERBENA_ variables in the environment"})
+		d.record(finding{failed, "settings", err.Error(), ""})
 	}
 	return rt
 }
@@ -131,7 +144,7 @@ func (d *doctor) consult(ctx context.Context, rt *runtime.Runtime, c *runtime.Co
 	switch {
 	case info.Transport == runtime.Verbs:
 		way, mtu = way+" "+info.Device, d.mtuOf(info.Device)
-	case len(d.sound) > 0:
+	case len(d.sound) > 0 && d.prefersVerbsTo(info.Transport):
 		d.record(finding{failed, "RDMA path", fmt.Sprintf("the connection fell back to %s: %v", way, info.Fallback),
 			"see that the other end's checks pass; then " + pathCure})
 	}
@@ -150,6 +163,11 @@ func (d *doctor) consult(ctx context.Context, rt *runtime.Runtime, c *runtime.Co
 		return
 	}
 	d.transferred(way, start)
+}
+
+func (d *doctor) prefersVerbsTo(other runtime.Transport) bool {
+	first := slices.IndexFunc(d.chosen.Transports, func(t wire.Transport) bool { return t == wire.Verbs || t.String() == string(other) })
+	return first >= 0 && d.chosen.Transports[first] == wire.Verbs
 }
 
 // mtuOf returns the MTU of a device's first sound port, or 0.

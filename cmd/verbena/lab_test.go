@@ -173,3 +173,11 @@ func TestIWARP(t *testing.T) {
 	verbena(t, "doctor -d "+name).Want(0, "ok +transfer over verbs "+name)
 	verbena(t, "pingpong rc -d "+name).Want(exitFailure, "iWARP device")
 }
+
+func TestLabDoctorJudgesTheSettings(t *testing.T) {
+	t.Setenv("VERBENA_TRANSPORTS", "rdma")
+	t.Setenv("VERBENA_DEVICE", "RXE0/1")
+	verbena(t, "doctor").Want(0, "settings: transports verbs, device rxe0, port 1", `works here over verbs rxe0:1\.`)
+	t.Setenv("VERBENA_GID_INDEX", "9")
+	verbena(t, "doctor").Want(exitFailure, "FAIL +rxe0 port 1 GID: VERBENA_GID_INDEX is 9.*\n +cure: .*set it to 1")
+}

@@ -88,8 +88,8 @@ func TestDevices(t *testing.T) {
 func TestDoctorWithoutRDMA(t *testing.T) {
 	progtest.Start(t, "env VERBENA_LIBIBVERBS=/nonexistent "+progtest.Self(t)+"doctor").Await(
 		`(?s)library: .*cure: install.*ok +transfer over shm.*ok +transfer over tcp.*works here over shm, tcp`)
-	verbena(t, "doctor -d nosuch0").Want(exitFailure, `FAIL +(library|devices: none is named "nosuch0"; the known devices are .*soft0)`, "cure: ")
-	verbena(t, "doctor -d soft0:9").Want(exitFailure, "FAIL +soft0 port 9: .*no port 9", "cure: name a port")
+	verbena(t, "doctor -d nosuch0").Want(exitFailure, "FAIL +settings: .*-d: .*nosuch0.*the known devices are .*soft0", "cure: name a device")
+	verbena(t, "doctor -d soft0:9").Want(exitFailure, "FAIL +settings: .*ports of soft0 are numbered from 1 to 1", "cure: name a port")
 	verbena(t, "doctor -d soft0:1").Want(0)
 
 	server := progtest.Start(t, progtest.Self(t)+"doctor -d soft0 -listen 127.0.0.1:0")

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/perf"
+	"github.com/verbena-rdma/verbena/internal/settings"
 	"github.com/verbena-rdma/verbena/pollers"
 	"github.com/verbena-rdma/verbena/runtime"
 )
@@ -35,7 +36,7 @@ Flags:
   -listen ADDR     serve on this TCP address, such as :7471
   -dial ADDR       measure against the server at this address, such as host:7471
   -d DEVICE        the RDMA device, as mlx5_0 or mlx5_0:2; implies -transport verbs
-  -transport NAME  verbs, shm or tcp (default: the best that works)
+  -transport NAME  verbs (or rdma), shm or tcp (default: the best that works)
   -poll MODE       adaptive, sleep or busy, for this end (default adaptive)
   -sizes LIST      bytes, as in 64,4k,1m (default: 16 to 4m, in steps of four times)
   -depth N         operations outstanding, for bandwidth (default 16)
@@ -80,7 +81,7 @@ func parsePerf(args []string, out io.Writer) (perfOptions, error) {
 		return o, err
 	}
 	if len(operands) > 0 {
-		o.operation = operands[0]
+		o.operation = strings.ToLower(operands[0])
 	}
 	return o, o.complete()
 }
@@ -113,7 +114,7 @@ func (o *perfOptions) complete() error {
 		}
 	}
 	// A fallback would measure something other than the device that was named.
-	if o.config.Transports == nil && o.config.Device != "" && o.config.Device != softDevice {
+	if name, _, _ := settings.SplitDevice(o.config.Device); o.config.Transports == nil && name != "" && !strings.EqualFold(name, softDevice) {
 		o.config.Transports = []runtime.Transport{runtime.Verbs}
 	}
 	for _, size := range o.sizes {
@@ -125,11 +126,11 @@ func (o *perfOptions) complete() error {
 }
 
 func (o *perfOptions) setTransport(name string) error {
-	t := runtime.Transport(strings.ToLower(name))
-	if t != runtime.Verbs && t != runtime.SHM && t != runtime.TCP {
-		return errors.New("use verbs, shm or tcp")
+	t, known := settings.ParseTransport(name)
+	if !known {
+		return errors.New(settings.TransportCure)
 	}
-	o.config.Transports = []runtime.Transport{t}
+	o.config.Transports = []runtime.Transport{runtime.Transport(t.String())}
 	return nil
 }
 

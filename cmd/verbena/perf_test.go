@@ -32,7 +32,7 @@ func TestPerfUsageErrors(t *testing.T) {
 		"send -depth 100000":        "use 1 to 16384",
 		"rpc -sizes 4m -depth 1000": "use at most 256",
 		"send -time 0":              "positive duration",
-		"send -transport udp":       "verbs, shm or tcp",
+		"send -transport udp":       "verbs .or rdma., shm or tcp",
 		"send -poll often":          "adaptive, sleep or busy",
 		"atomic -sizes 64":          "always 8 bytes",
 	} {
