@@ -34,7 +34,10 @@ func (q *queuePair) sendExpress(l *Link, s *driver.SendRequest) bool {
 		return false
 	}
 	packet.PutPlain(room, packet.Plain{Dest: q.attr.DestQPN, Source: q.number, PSN: q.attr.SendPSN, Len: sge.Len}, q.attempt)
-	dma(room[packet.BaseSize:], src.bytes)
+	if _, ok = dma(room[packet.BaseSize:], src.bytes); !ok {
+		src.release()
+		return false
+	}
 	driver.CrossWire()
 	l.ring.Commit(size)
 	src.release()
@@ -71,8 +74,10 @@ func (l *Link) receiveExpress(b []byte) int {
 	if !ok {
 		return 0
 	}
-	size := packet.BaseSize + dma(dst.bytes, b[packet.BaseSize:][:p.Len])
-	dst.release()
+	n, ok := dma(dst.bytes, b[packet.BaseSize:][:p.Len])
+	if dst.release(); !ok {
+		return 0
+	}
 	var queued driver.Completion
 	c := l.handOver(q.recvCQ)
 	if c == nil {
@@ -88,7 +93,7 @@ func (l *Link) receiveExpress(b []byte) int {
 	} else if !q.recvCQ.add(c, q.recvSlots, 1, false) {
 		q.overran()
 	}
-	return size
+	return packet.BaseSize + n
 }
 
 // handOver returns the next free entry of the Poll that is reading the link,

@@ -180,6 +180,16 @@ func overRing() (a, b *Link) {
 	return a, b
 }
 
+// overDeclining is shared memory between processes that could read each other's, and no longer can.
+func overDeclining() (a, b *Link) {
+	a, b = overRing()
+	for _, s := range []*shared{sharedOf(a), sharedOf(b)} {
+		s.probed, s.invited, s.borrows = true, true, true
+		s.ring.AcceptLoans()
+	}
+	return a, b
+}
+
 func sharedOf(l *Link) *shared {
 	s, _ := l.carrier.(*shared)
 	return s
@@ -194,6 +204,7 @@ var (
 		"pipe":   over(net.Pipe, true),
 		"shared": overShared,
 		"ring":   overRing,
+		"tray":   overDeclining,
 	}
 )
 

@@ -48,7 +48,7 @@ type polledCarrier interface {
 type eagerCarrier interface {
 	// fill is flush without waking the peer.
 	fill() int
-	// borrow places the payload that h lends.
+	// borrow places the payload that h lends, or pauses the parser until it can.
 	borrow(h *packet.Header)
 	// unwatch spares the peer the doorbell.
 	unwatch()
@@ -84,6 +84,7 @@ type Link struct {
 	holds      int
 	failNext   bool
 	err        error
+	fault      Fault
 
 	greeted    bool
 	ready      []*queuePair // that have something to send

@@ -6,9 +6,9 @@ import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
-// TestGoldenSocketNames fixes version 1 of how two processes find each other.
+// TestGoldenSocketNames fixes version 2 of how two processes find each other.
 func TestGoldenSocketNames(t *testing.T) {
-	const golden = "\x01" + "name of 16 bytes" + "secret, 16 bytes"
+	const golden = "\x02" + "name of 16 bytes" + "secret, 16 bytes"
 	offer := must(OfferShared())
 	defer offer.Close()
 	if fresh := offer.Ticket(); len(fresh) != len(golden) || fresh[0] != golden[0] {

@@ -2,5 +2,5 @@
 
 package soft
 
-// dma copies to or from registered memory.
-func dma(dst, src []byte) int { return copy(dst, src) }
+// move copies to or from registered memory.
+func move(dst, src []byte) int { return copy(dst, src) }

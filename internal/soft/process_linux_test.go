@@ -140,9 +140,11 @@ func TestLoansNeedTheSameProcess(t *testing.T) {
 		s.proof++
 		clear(dst.bytes)
 		a.post(access(driver.OpWrite, src, dst))
-		a.next(driver.Flushed)
-		if wantErr(t, b.link.Err(), errReplaced); !dst.untouched() {
+		if b.poll(); s.borrows || !dst.untouched() {
 			t.Fatal("another program's bytes were delivered")
+		}
+		if a.next(driver.Success); !bytes.Equal(src.bytes, dst.bytes) {
+			t.Fatal("wrong bytes were handed over")
 		}
 	}
 }

@@ -2,12 +2,12 @@
 
 package soft
 
-// dma copies to or from registered memory unseen by the race detector, as a
+// move copies to or from registered memory unseen by the race detector, as a
 // card does: a one-sided read may race with its owner's writes by design.
 //
 //go:norace
 //go:noinline
-func dma(dst, src []byte) int {
+func move(dst, src []byte) int {
 	const block = 32
 	n := min(len(dst), len(src))
 	i := 0

@@ -15,6 +15,7 @@ type parser struct {
 	header  packet.Header
 	left    uint32   // bytes of the payload still to come
 	to      *landing // where they go; nil drops them
+	paused  bool     // they were lent, and the sender has yet to hand them over
 }
 
 // landing is where the rest of a message goes.
@@ -47,24 +48,36 @@ func (l *Link) breach(what string) {
 	l.fail(fmt.Errorf("the peer broke the link's protocol: %w: %s", packet.ErrMalformed, what))
 }
 
-// parse acts on bytes from the peer.
-func (l *Link) parse(b []byte) {
+// parse acts on bytes from the peer, and returns those that follow a pause.
+func (l *Link) parse(b []byte) (rest []byte) {
 	for len(b) > 0 && l.err == nil {
 		switch {
 		case l.rx.left > 0:
-			n := min(len(b), int(l.rx.left))
-			if dst, ok := l.destination(); ok {
-				n = dma(dst.bytes, b)
-				dst.release()
+			if l.rx.paused {
+				return b
 			}
-			l.landed(uint32(n))
-			b = b[n:]
+			b = b[l.parsePayload(b):]
 		case l.rx.greeted:
 			b = b[l.parseHeader(b):]
 		default:
 			b = b[l.parseGreeting(b):]
 		}
 	}
+	return nil
+}
+
+// parsePayload returns how much of b it used.
+func (l *Link) parsePayload(b []byte) int {
+	n := min(len(b), int(l.rx.left))
+	if dst, ok := l.destination(); ok {
+		n, ok = dma(dst.bytes, b)
+		if dst.release(); !ok {
+			l.faulted(LocalFault)
+			l.rx.to.fault()
+		}
+	}
+	l.landed(uint32(n))
+	return n
 }
 
 func (l *Link) parseGreeting(b []byte) int {
@@ -174,13 +187,13 @@ func (l *Link) destination() (span, bool) {
 	return dst, ok
 }
 
-// fault ends a message whose keys do not open its memory.
+// fault ends a message whose keys do not open its memory, or whose memory has gone.
 func (to *landing) fault() {
 	switch {
 	case to.in == nil:
 		to.q.fail(driver.LocalProtectionError)
 	case to.need == driver.RemoteWrite:
-		to.in.refuse(packet.AccessRefused)
+		to.in.refuse(to.owner.accessCode())
 	default:
 		to.in.failReceive(driver.LocalProtectionError, packet.OperationFailed)
 	}

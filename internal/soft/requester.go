@@ -271,6 +271,9 @@ func (q *queuePair) refused(code packet.Code) {
 		q.fail(driver.RemoteInvalidRequest)
 	case packet.AccessRefused:
 		q.fail(driver.RemoteAccessError)
+	case packet.MemoryGone:
+		q.via.faulted(PeerFault)
+		q.fail(driver.RemoteAccessError)
 	case packet.OperationFailed:
 		q.fail(driver.RemoteOperationError)
 	default:

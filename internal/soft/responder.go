@@ -2,8 +2,10 @@ package soft
 
 import (
 	"encoding/binary"
+	"runtime/debug"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/guard"
 	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
@@ -142,8 +144,10 @@ func (in *inbound) placeRouteHeader() bool {
 		if !ok {
 			return false
 		}
-		n := dma(dst.bytes, b)
-		dst.release()
+		n, ok := dma(dst.bytes, b)
+		if dst.release(); !ok {
+			return false
+		}
 		in.advance(uint32(n))
 		b = b[n:]
 	}
@@ -165,9 +169,13 @@ func (in *inbound) fetch(remote driver.SGE, need driver.Access) {
 			return
 		}
 		if h.Kind.Atomic() {
-			value = applyAtomic(h, s.bytes)
+			value, ok = applyAtomic(h, s.bytes)
 		}
-		s.release()
+		if s.release(); !ok {
+			l.faulted(LocalFault)
+			in.refuse(l.accessCode())
+			return
+		}
 	}
 	in.owner, q.ackOn = nil, nil
 	q.attr.RecvPSN = nextPSN(h.PSN)
@@ -177,15 +185,16 @@ func (in *inbound) fetch(remote driver.SGE, need driver.Access) {
 	}
 }
 
-// applyAtomic returns the word's previous value.
-func applyAtomic(h *packet.Header, b []byte) uint64 {
+// applyAtomic returns the word's previous value. It reports false after a fault.
+func applyAtomic(h *packet.Header, b []byte) (old uint64, ok bool) {
+	defer guard.Catch(debug.SetPanicOnFault(true))
 	word := wordAt(b)
 	if h.Kind == packet.FetchAdd {
-		return word.Add(h.Operand) - h.Operand
+		return word.Add(h.Operand) - h.Operand, true
 	}
 	for {
 		if old := word.Load(); old != h.Operand || word.CompareAndSwap(old, h.Swap) {
-			return old
+			return old, true
 		}
 	}
 }
@@ -241,9 +250,11 @@ func (q *queuePair) refusedAccess(code packet.Code) {
 	if q.service != packet.RC || q.attr.State == driver.StateError {
 		return
 	}
-	if code == packet.AccessRefused {
+	switch code {
+	case packet.MemoryGone: // the link's owner asks it why
+	case packet.AccessRefused:
 		q.raise(driver.EventQPAccessError)
-	} else {
+	default:
 		q.raise(driver.EventQPRequestError)
 	}
 	q.enterError(driver.Flushed)

@@ -42,7 +42,7 @@ func (s *shared) fill() (total int) {
 		if room == nil {
 			break
 		}
-		if l.out.lender == nil && s.ring.PeerAcceptsLoans() {
+		if l.out.lender = nil; s.ring.PeerAcceptsLoans() {
 			l.out.lender = s
 		}
 		l.gather(room)
@@ -103,10 +103,17 @@ func (s *shared) receive(*channel) (total int) {
 			s.probe()
 		}
 		driver.CrossWire()
-		l.parse(record)
+		if l.rx.paused {
+			s.resume()
+		} else if rest := l.parse(record); l.rx.paused {
+			s.unparsed = rest
+		}
+		total += s.borrowed
+		if s.borrowed = 0; l.rx.paused {
+			break
+		}
 		s.ring.Consume(record)
-		total += len(record) + s.borrowed
-		s.borrowed = 0
+		total += len(record)
 	}
 	l.received.Add(uint64(total))
 	if len(l.ready) > 0 {
@@ -138,7 +145,7 @@ func (s *shared) watch() {
 		}
 	}
 	s.ring.Sleep(s.waiting())
-	if s.gone || s.ring.Readable() || s.loanEnded() || l.hasPackets() && s.lendable() > 0 && s.ring.Room() != nil {
+	if s.gone || s.hasInput() || s.loanEnded() || s.loanDeclined() || l.hasPackets() && s.lendable() > 0 && s.ring.Room() != nil {
 		c.list(l)
 		c.events.wake()
 	}

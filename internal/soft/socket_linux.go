@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/guard"
 	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
@@ -117,6 +118,11 @@ func (s *socket) flush() (total int) {
 			s.afterWrite()
 		}
 		l.mu.Lock()
+		if errno == unix.EFAULT {
+			// A header may have gone out, and no other bytes may stand in for its payload.
+			l.faulted(LocalFault)
+			l.fail(guard.ErrFault)
+		}
 		l.gathered()
 		total += n
 		// A link that broke meanwhile may be closed, and its descriptor someone else's.
@@ -158,6 +164,7 @@ func (s *socket) write() (n int, errno syscall.Errno) {
 	return n, errno
 }
 
+// writeLent gives EFAULT if some of the lent memory has gone.
 func (s *socket) writeLent() (int, syscall.Errno) {
 	var storage [maxPieces][]byte
 	pieces, at := storage[:0], 0
@@ -166,6 +173,9 @@ func (s *socket) writeLent() (int, syscall.Errno) {
 	}
 	pieces = append(pieces, s.rest[at:])
 	n, errno := exchangeVector(unix.SYS_SENDMSG, s.fd, pieces)
+	if errno == unix.EFAULT {
+		errno = 0 // the copy tells whether it is so still
+	}
 
 	s.rest = nil
 	written := n
@@ -174,7 +184,12 @@ func (s *socket) writeLent() (int, syscall.Errno) {
 			if s.spill == nil {
 				s.spill = takeFrom[spill](&spills)
 			}
-			s.rest = s.spill[:len(s.rest)+dma(s.spill[len(s.rest):], p[written:])]
+			copied, ok := dma(s.spill[len(s.rest):], p[written:])
+			if !ok {
+				s.rest, errno = nil, unix.EFAULT
+				break
+			}
+			s.rest = s.spill[:len(s.rest)+copied]
 		}
 		written = max(written-len(p), 0)
 	}
@@ -183,7 +198,9 @@ func (s *socket) writeLent() (int, syscall.Errno) {
 	}
 	clear(s.lent)
 	s.lent = s.lent[:0]
-	s.link.freed.Store(s.batches)
+	if errno != unix.EFAULT { // or the requests would succeed
+		s.link.freed.Store(s.batches)
+	}
 	return n, errno
 }
 
@@ -230,6 +247,9 @@ func (s *socket) readPayload(buf []byte) (int, bool) {
 	n, errno := exchangeVector(unix.SYS_RECVMSG, s.fd, [][]byte{dst.bytes, buf})
 	dst.release()
 	s.receiving.Store(false)
+	if errno == unix.EFAULT {
+		return s.read(buf) // the bytes are still in the socket, and copying them fails the request
+	}
 	if wouldBlock(errno) {
 		return 0, false
 	}

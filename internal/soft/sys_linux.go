@@ -146,8 +146,8 @@ func sameUser(c *net.UnixConn) (pid int, err error) {
 }
 
 // readProcess reads a process's proof and then n bytes at addr, in one call, so
-// that both come from the same address space.
-func readProcess(pid int, proof *[8]byte, proofAddr uint64, dst []span, addr uint64, n uint32) error {
+// that both come from the same address space. It returns how many bytes came.
+func readProcess(pid int, proof *[8]byte, proofAddr uint64, dst []span, addr uint64, n uint32) int {
 	local := [1 + maxSGE]unix.Iovec{iovec(proof[:])}
 	for i, s := range dst {
 		local[1+i] = iovec(s.bytes)
@@ -156,11 +156,8 @@ func readProcess(pid int, proof *[8]byte, proofAddr uint64, dst []span, addr uin
 	// This one may wait for a page fault, so the scheduler is told.
 	got, _, errno := unix.Syscall6(unix.SYS_PROCESS_VM_READV, uintptr(pid),
 		uintptr(unsafe.Pointer(&local)), uintptr(1+len(dst)), uintptr(unsafe.Pointer(&remote)), uintptr(len(remote)), 0)
-	if errno == 0 && int(got) != len(proof)+int(n) {
-		errno = unix.EFAULT
-	}
 	if errno != 0 {
-		return os.NewSyscallError("process_vm_readv", errno)
+		return 0
 	}
-	return nil
+	return int(got)
 }

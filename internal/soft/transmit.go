@@ -134,7 +134,7 @@ func skip(s driver.SGE, n uint32) driver.SGE {
 	return driver.SGE{Addr: s.Addr + uint64(n), Len: s.Len - n, Key: s.Key}
 }
 
-// copyOut fills dst with r's bytes from off on, if their keys allow it.
+// copyOut fills dst with r's bytes from off on, if their keys allow it and they are still there.
 func (q *queuePair) copyOut(r *request, dst []byte, off uint32) bool {
 	if r.stashed {
 		copy(dst, q.stash.from(r.stashedAt)[off:])
@@ -146,8 +146,11 @@ func (q *queuePair) copyOut(r *request, dst []byte, off uint32) bool {
 		if !ok {
 			return false
 		}
-		n := dma(dst, src.bytes)
-		src.release()
+		n, ok := dma(dst, src.bytes)
+		if src.release(); !ok {
+			q.link.Load().faulted(LocalFault)
+			return false
+		}
 		dst, off = dst[n:], off+uint32(n)
 	}
 	return true
@@ -185,11 +188,16 @@ func (q *queuePair) emit(l *Link, r *request) bool {
 	if lent {
 		s, _ := q.source(r, q.sent)
 		src, ok := q.pin(s, localRead)
+		if ok {
+			src.bytes = src.bytes[:n]
+			if ok = l.canLend(src.bytes); !ok {
+				src.release()
+			}
+		}
 		if !ok {
 			r.status = driver.LocalProtectionError
 			return true
 		}
-		src.bytes = src.bytes[:n]
 		r.until = b.lender.lend(h, src, q)
 	} else if mark := len(b.bytes); !q.copyOut(r, b.add(h), q.sent) {
 		b.bytes, r.status = b.bytes[:mark], driver.LocalProtectionError
@@ -282,22 +290,33 @@ func (l *Link) emitReadData(r *response) bool {
 	if h.Len == 0 {
 		return false
 	}
-	src, ok := r.q.pin(r.read, driver.RemoteRead)
-	if !ok {
-		if b.pinned {
-			return false // failing may wait, so it is left to the next batch
-		}
-		r.kind, r.code = packet.Nak, packet.AccessRefused
-		r.q.refusedAccess(r.code)
+	if src, ok := r.q.pin(r.read, driver.RemoteRead); ok && l.addData(src, r.q, lent) {
+		r.read = skip(r.read, h.Len)
 		return true
 	}
-	src.bytes = src.bytes[:h.Len]
-	r.read = skip(r.read, h.Len)
-	if lent {
-		b.lender.lend(h, src, r.q)
-	} else {
-		dma(b.add(h), src.bytes)
-		src.release()
+	if b.pinned {
+		return false // failing may wait, so it is left to the next batch
 	}
+	r.kind, r.code = packet.Nak, l.accessCode()
+	r.q.refusedAccess(r.code)
 	return true
+}
+
+// addData adds l.header with the start of src, which it releases in time. It
+// adds nothing, and reports false, if the memory has gone.
+func (l *Link) addData(src span, q *queuePair, lent bool) (ok bool) {
+	b, h := &l.out, &l.header
+	src.bytes = src.bytes[:h.Len]
+	if lent && l.canLend(src.bytes) {
+		b.lender.lend(h, src, q)
+		return true
+	}
+	if mark := len(b.bytes); !lent {
+		if _, ok = dma(b.add(h), src.bytes); !ok {
+			b.bytes = b.bytes[:mark]
+			l.faulted(LocalFault)
+		}
+	}
+	src.release()
+	return ok
 }

@@ -6,7 +6,7 @@ import (
 )
 
 // Version is the format that this package writes and reads.
-const Version = 1
+const Version = 2
 
 // GreetingSize is the length of what opens each direction of a link.
 const GreetingSize = 24

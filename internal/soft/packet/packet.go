@@ -91,6 +91,7 @@ const (
 	InvalidRequest
 	AccessRefused
 	OperationFailed
+	MemoryGone
 	NotReady Code = 32
 )
 
@@ -217,7 +218,7 @@ func (h *Header) fault() string {
 		return "empty loan"
 	case h.Kind.Atomic() && h.Total != 8:
 		return "an atomic is not 8 bytes long"
-	case (h.Kind == Nak) != (h.Code != 0), h.Code > OperationFailed && h.Code&^31 != NotReady:
+	case (h.Kind == Nak) != (h.Code != 0), h.Code > MemoryGone && h.Code&^31 != NotReady:
 		return "missing, stray or unknown code"
 	}
 	return ""

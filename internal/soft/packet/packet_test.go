@@ -8,7 +8,7 @@ import (
 	"testing"
 )
 
-// golden is version 1 of the format. These bytes never change.
+// golden is version 2 of the format. These bytes never change.
 var golden = []struct {
 	header Header
 	bytes  string
@@ -36,6 +36,7 @@ var golden = []struct {
 	{Header{Kind: Nak, Code: InvalidRequest}, "0c000000 00000000 00000000 02000000"},
 	{Header{Kind: Nak, Code: AccessRefused}, "0c000000 00000000 00000000 03000000"},
 	{Header{Kind: Nak, Code: OperationFailed}, "0c000000 00000000 00000000 04000000"},
+	{Header{Kind: Nak, Code: MemoryGone}, "0c000000 00000000 00000000 05000000"},
 	{Header{Kind: Nak, Code: NotReady + 12}, "0c000000 00000000 00000000 2c000000"},
 	{Header{Kind: Data, Len: 8, Total: 8}, "0d000000 00000000 00000000 00080000"},
 }
@@ -69,14 +70,14 @@ func TestGoldenHeaders(t *testing.T) {
 
 func TestGoldenGreeting(t *testing.T) {
 	gid := [16]byte{0xfe, 0x80, 15: 1}
-	want := [GreetingSize]byte(unhex(t, "56424e4c 01000000 fe800000000000000000000000000001"))
+	want := [GreetingSize]byte(unhex(t, "56424e4c 02000000 fe800000000000000000000000000001"))
 	if got := AppendGreeting(nil, gid); !bytes.Equal(got, want[:]) {
 		t.Errorf("got %x", got)
 	}
 	if got, err := DecodeGreeting(want); got != gid || err != nil {
 		t.Errorf("got %x, %v", got, err)
 	}
-	for at, complaint := range map[int]string{0: "not a Verbena link", 4: "version 2"} {
+	for at, complaint := range map[int]string{0: "not a Verbena link", 4: "version 3"} {
 		bad := want
 		bad[at]++
 		if _, err := DecodeGreeting(bad); !errors.Is(err, ErrMalformed) || !strings.Contains(err.Error(), complaint) {
@@ -101,7 +102,7 @@ func TestMalformedHeaders(t *testing.T) {
 		{Kind: Send, Flags: Lent},
 		{Kind: FetchAdd, Flags: Extended, Total: 4},
 		{Kind: Nak},
-		{Kind: Nak, Code: OperationFailed + 1},
+		{Kind: Nak, Code: MemoryGone + 1},
 		{Kind: Ack, Code: Unreachable},
 	} {
 		if _, err := new(Header).Decode(bad.Append(nil)); !errors.Is(err, ErrMalformed) {

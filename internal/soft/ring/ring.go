@@ -44,6 +44,8 @@ type layout struct {
 	_     [4096 - 2*unsafe.Sizeof(side{})]byte
 	cells [2][cells]cell
 	areas [2][areaSize]byte
+	// A tray holds a loan that the peer could not read. Until then it takes no memory.
+	trays [2][MaxLoan]byte
 }
 
 // side is what one end says about itself.
@@ -80,6 +82,8 @@ type End struct {
 	out, in   *[cells]cell
 	outArea   *[areaSize]byte
 	inArea    *[areaSize]byte
+	outTray   *[MaxLoan]byte
+	inTray    *[MaxLoan]byte
 
 	// Bell is set when the peer must be woken. Whoever does so clears it.
 	Bell bool
@@ -104,8 +108,8 @@ func New(mem []byte, creator bool) *End {
 	}
 	return &End{
 		size: narrowSize,
-		own:  &m.sides[own], out: &m.cells[own], outArea: &m.areas[own],
-		peer: &m.sides[peer], in: &m.cells[peer], inArea: &m.areas[peer],
+		own:  &m.sides[own], out: &m.cells[own], outArea: &m.areas[own], outTray: &m.trays[own],
+		peer: &m.sides[peer], in: &m.cells[peer], inArea: &m.areas[peer], inTray: &m.trays[peer],
 	}
 }
 
@@ -230,8 +234,8 @@ func (e *End) Consume(record []byte) {
 	}
 }
 
-// Sleep asks for the doorbell at the next record, and if room is set, also when
-// the peer frees room or ends a loan. The caller must look once more afterwards.
+// Sleep asks for the doorbell at the next record or Nudge, and if room is set, also when
+// the peer frees room, or ends or declines a loan. The caller must look once more afterwards.
 func (e *End) Sleep(room bool) {
 	reasons := uint64(wantsInput)
 	if room {

@@ -45,7 +45,7 @@ func read(t *testing.T, e *End) []byte {
 	return bytes.Clone(record)
 }
 
-// TestGoldenLayout fixes version 1 of the shared memory.
+// TestGoldenLayout fixes version 2 of the shared memory.
 func TestGoldenLayout(t *testing.T) {
 	_, b, mem := pair()
 	b.SetProof(5, 6)
@@ -55,17 +55,18 @@ func TestGoldenLayout(t *testing.T) {
 	write(b, []byte{7})
 	write(b, bytes.Repeat([]byte{8}, 121))
 	write(b, bytes.Repeat([]byte{9}, 121))
+	b.OutTray()[0] = 10
 	const side, cells, area = 512, 4096 + 8192, 4096 + 16384 + 262144
 	for at, want := range map[int]uint64{
-		side: 3, side + 256: 5, side + 264: 6, side + 272: 1, side + 384 + 8: 9<<2 | 1,
+		side: 3, side + 256: 5, side + 264: 6, side + 272: 1, side + 384 + 8: 9<<3 | 1,
 		cells: 1<<40 | 1, cells + 8: 7, cells + 128: 2<<40 | 121, cells + 256: 3<<40 | 128<<20 | 121,
-		area + 120: 8, area + 248: 9,
+		area + 120: 8, area + 248: 9, area + 2*262144: 10,
 	} {
 		if got := binary.NativeEndian.Uint64(mem[at:]); got != want {
 			t.Errorf("at %d: got %#x, want %#x", at, got, want)
 		}
 	}
-	if Size != area+262144 {
+	if Size != area+3*262144 {
 		t.Errorf("the size is %d", Size)
 	}
 }
@@ -166,5 +167,13 @@ func TestRecalledLoansAreWorthless(t *testing.T) {
 	lent.Recall()
 	if ended, taken := lent.Outcome(); !ok || !ended || !taken {
 		t.Error("a finished copy was undone")
+	}
+	lent = a.Lend(4)
+	borrowed, _ = b.Borrow(4)
+	b.Decline(borrowed)
+	lent.Recall()
+	lent.HandOver()
+	if ended, taken := borrowed.Outcome(); !ended || taken {
+		t.Error("a recalled loan was handed over")
 	}
 }
