@@ -26,8 +26,7 @@ type Listener struct {
 
 	ctx    context.Context // its cause is what Accept returns
 	cancel context.CancelCauseFunc
-	places chan struct{} // one is taken from a dialler's hello until its Accept
-	ready  chan *conn.Conn
+	ready  chan *conn.Conn // with room for the handshakes that were admitted before the backlog filled
 
 	stopped  chan struct{} // closed when no handshake is left
 	closeErr error
@@ -46,12 +45,13 @@ func (rt *Runtime) Listen(addr string) (*Listener, error) {
 }
 
 // NewListener is Listen on the caller's listener, which may speak TLS. It owns l from now on.
+// Its sockets get [Verbs] on the same terms as that of [Runtime.Client].
 func (rt *Runtime) NewListener(l net.Listener) *Listener { return rt.serve(l, false) }
 
 func (rt *Runtime) serve(socket net.Listener, exclusive bool) *Listener {
 	l := &Listener{
 		rt: rt, socket: socket, stopped: make(chan struct{}),
-		places: make(chan struct{}, acceptBacklog), ready: make(chan *conn.Conn, acceptBacklog),
+		ready: make(chan *conn.Conn, acceptBacklog+handshake.MaxPending),
 	}
 	l.ctx, l.cancel = context.WithCancelCause(context.Background())
 	switch {
@@ -79,8 +79,11 @@ func (l *Listener) run(exclusive bool) {
 		}
 	})
 
-	err := handshake.Serve(l.ctx, l.socket, l.rt.log, func(ctx context.Context, sock net.Conn, reached func(handshake.Stage)) {
-		l.establish(ctx, conn.Socket{Conn: sock, Exclusive: exclusive}, reached)
+	err := handshake.Serve(l.ctx, l.socket, l.rt.log, func(ctx context.Context, sock net.Conn, seat *handshake.Seat) {
+		// The handshake's place bounds what it left behind, too.
+		var behind sync.WaitGroup
+		defer behind.Wait()
+		l.establish(ctx, conn.Socket{Conn: sock, Exclusive: exclusive, Instance: l.rt.instance, Behind: &behind, Seat: seat})
 	})
 	if errors.Is(err, net.ErrClosed) {
 		err = ErrClosed
@@ -101,20 +104,18 @@ func (l *Listener) run(exclusive bool) {
 	}
 }
 
-func (l *Listener) establish(ctx context.Context, s conn.Socket, reached func(handshake.Stage)) {
-	placed := false
+func (l *Listener) establish(ctx context.Context, s conn.Socket) {
+	admitted := false
 	s.Admit = func() error {
-		reached(handshake.Greeted)
-		select {
-		case l.places <- struct{}{}:
-			placed = true
-			return nil
-		default:
+		if admitted = len(l.ready) < acceptBacklog; !admitted {
 			return errBacklog
 		}
+		return nil
 	}
-	s.Opening = func() { reached(handshake.Offered) }
-	remote, start := s.RemoteAddr(), time.Now()
+	// A wrapper may wait for the dialler to learn its address, as with the PROXY protocol.
+	stop := context.AfterFunc(ctx, func() { _ = s.Close() })
+	start, remote := time.Now(), s.RemoteAddr()
+	stop()
 	c, err := l.rt.env.Establish(ctx, s)
 	if err == nil {
 		l.ready <- c
@@ -125,10 +126,7 @@ func (l *Listener) establish(ctx context.Context, s conn.Socket, reached func(ha
 	}
 	// Strangers are common on an open port, and must not flood the log.
 	level := zap.DebugLevel
-	if placed {
-		<-l.places
-	}
-	if placed || errors.Is(err, handshake.ErrVersion) {
+	if admitted || errors.Is(err, handshake.ErrVersion) {
 		level = zap.WarnLevel
 	}
 	l.rt.log.Log(level, "handshake failed", zap.Stringer("remote", remote), zap.Duration("after", time.Since(start)), zap.Error(err))
@@ -139,7 +137,6 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 	if l.ctx.Err() == nil && ctx.Err() == nil {
 		select {
 		case c := <-l.ready:
-			<-l.places
 			return (*Conn)(c), nil
 		case <-l.ctx.Done():
 		case <-ctx.Done():

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	goruntime "runtime"
 	"sync"
@@ -11,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/verbena-rdma/verbena/internal/conn"
+	"github.com/verbena-rdma/verbena/internal/handshake"
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/pollers"
 )
@@ -32,6 +34,9 @@ var (
 type Runtime struct {
 	env *conn.Env
 	log *zap.Logger
+
+	instance  uint64 // tells a dialler which of its dead paths lead here
+	deadPaths handshake.DeadPaths
 
 	// ctx ends at Close, and with it every listener and handshake.
 	ctx    context.Context
@@ -58,7 +63,7 @@ func New(cfg Config) (*Runtime, error) {
 	if err != nil {
 		return nil, err
 	}
-	rt := &Runtime{env: env, log: resolved.Log}
+	rt := &Runtime{env: env, log: resolved.Log, instance: rand.Uint64()}
 	rt.ctx, rt.cancel = context.WithCancel(context.Background())
 	return rt, nil
 }
@@ -76,6 +81,9 @@ func (rt *Runtime) beginTask() bool {
 
 // Dial connects to a [Listener] at a TCP address, such as "host:7471". It does
 // not wait for the peer to call Accept. Once it has returned, ctx has no effect.
+//
+// A transport that another can follow gets half of the time that ctx has left. If its
+// path is dead, later dials to that peer pass it over for up to 30 s, as [Info.Fallback] says.
 func (rt *Runtime) Dial(ctx context.Context, addr string) (*Conn, error) {
 	return rt.connect(ctx, addr, func(ctx context.Context) (conn.Socket, error) {
 		// Heartbeats do the work of keep-alives.
@@ -85,7 +93,8 @@ func (rt *Runtime) Dial(ctx context.Context, addr string) (*Conn, error) {
 }
 
 // Client is Dial on the caller's socket, which may speak TLS. It owns c from
-// now on, and closes it if it fails.
+// now on, and closes it if it fails. RDMA traffic bypasses the socket, so unless c is a bare
+// [*net.TCPConn] or [*net.UnixConn], [Verbs] is used only if [Config.Transports] names it.
 func (rt *Runtime) Client(ctx context.Context, c net.Conn) (*Conn, error) {
 	if c == nil {
 		return nil, errors.New("verbena: Client needs a connected socket, not nil")
@@ -111,6 +120,7 @@ func (rt *Runtime) connect(ctx context.Context, addr string, open func(context.C
 	var c *conn.Conn
 	sock, err := open(either)
 	if err == nil {
+		sock.Behind, sock.DeadPaths = &rt.tasks, &rt.deadPaths
 		c, err = rt.env.Establish(either, sock)
 	}
 	switch {

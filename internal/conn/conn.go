@@ -111,6 +111,7 @@ type Conn struct {
 	shutdown
 	pulse
 	probing
+	keepAlive keepAlive
 }
 
 // unlock writes to the link only after letting go of the lock, so that other

@@ -3,12 +3,12 @@ package conn
 import (
 	"context"
 	"crypto/rand"
-	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -17,7 +17,7 @@ import (
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
-// A handshake gets PeerTimeout for each of its halves, but no less than these.
+// A handshake allows PeerTimeout of silence in each of its halves, but no less than these.
 const (
 	minHelloTimeout = time.Second
 	minSetupTimeout = 10 * time.Second
@@ -31,14 +31,12 @@ type Socket struct {
 	Exclusive bool
 	// Admit, if set, may refuse a dialler whose hello is valid.
 	Admit func() error
-	// Opening, if set, is called before each attempt at a transport: on the listener, once
-	// the dialler has offered it.
-	Opening func()
-}
-
-// secured is a socket that speaks TLS.
-type secured interface {
-	ConnectionState() tls.ConnectionState
+	// Instance names a listener's runtime to its diallers.
+	Instance uint64
+	// These are as in handshake.Side.
+	Behind    *sync.WaitGroup
+	DeadPaths *handshake.DeadPaths
+	Seat      *handshake.Seat
 }
 
 var errTLS = errors.New("RDMA traffic would bypass this socket's TLS; to accept that, name Verbs in Config.Transports")
@@ -46,23 +44,22 @@ var errTLS = errors.New("RDMA traffic would bypass this socket's TLS; to accept 
 // Establish runs the handshake. It owns the socket, and closes it on failure.
 func (e *Env) Establish(ctx context.Context, s Socket) (*Conn, error) {
 	_ = s.SetDeadline(time.Time{}) // one that the caller left would end the connection later
+	began := time.Now()
 	offered, missing := e.transportsFor(s.Conn)
 	var id [8]byte
 	_, _ = rand.Read(id[:])
 	hello := wire.Hello{
 		ID: binary.LittleEndian.Uint64(id[:]), MaxMessageSize: e.cfg.MaxMessageSize,
-		PeerTimeout: e.cfg.PeerTimeout, Transports: offered,
+		PeerTimeout: e.cfg.PeerTimeout, Transports: offered, Instance: s.Instance,
 	}
 	if slices.Contains(offered, wire.SHM) {
 		hello.Host = handshake.Host()
 	}
 	side := handshake.Side[*path]{
 		Socket: s.Conn, Dialer: s.Dialer, Hello: hello, Missing: missing, Admit: s.Admit,
+		Behind: s.Behind, DeadPaths: s.DeadPaths, Seat: s.Seat,
 		HelloTimeout: max(e.cfg.PeerTimeout, minHelloTimeout), Timeout: max(e.cfg.PeerTimeout, minSetupTimeout),
 		Open: func(t wire.Transport, peer wire.Hello) (*path, error) {
-			if s.Opening != nil {
-				s.Opening()
-			}
 			return e.openPath(t, s, terms{
 				dialer: s.Dialer, id: hello.ID, peerID: peer.ID,
 				maxMessageSize: min(hello.MaxMessageSize, peer.MaxMessageSize), pace: min(hello.PeerTimeout, peer.PeerTimeout),
@@ -72,7 +69,7 @@ func (e *Env) Establish(ctx context.Context, s Socket) (*Conn, error) {
 	info := Info{LocalAddr: s.LocalAddr(), RemoteAddr: s.RemoteAddr()}
 	res, err := side.Run(ctx)
 	if err != nil {
-		_ = s.Close()
+		hangUp(s.Conn)
 		if missing != nil && len(res.Peer.Transports) > 0 && ctx.Err() == nil {
 			err = fmt.Errorf("%w (verbs: %w)", err, missing)
 		}
@@ -80,20 +77,26 @@ func (e *Env) Establish(ctx context.Context, s Socket) (*Conn, error) {
 	}
 	c := res.Path.conn
 	info.Transport, info.Device, info.Fallback = res.Transport, c.device.info.Name, e.fallback(res, missing)
-	if t, ok := s.Conn.(secured); ok {
-		state := t.ConnectionState()
-		info.TLS = &state
+	if t := handshake.FindTLS(s.Conn); t != nil {
+		if state := t.ConnectionState(); state.HandshakeComplete {
+			info.TLS = &state
+		}
 	}
-	c.start(s.Conn, info)
+	c.start(s.Conn, info, began)
 	return c, nil
 }
 
 // transportsFor returns the transports to offer, and why Verbs is not among them.
 func (e *Env) transportsFor(sock net.Conn) ([]wire.Transport, error) {
-	if _, ok := sock.(secured); !ok || e.cfg.VerbsBypassesTLS || !slices.Contains(e.cfg.Transports, wire.Verbs) {
+	if handshake.Plain(sock) || e.cfg.VerbsBypassesTLS || !slices.Contains(e.cfg.Transports, wire.Verbs) {
 		return e.cfg.Transports, nil
 	}
-	return slices.DeleteFunc(slices.Clone(e.cfg.Transports), func(t wire.Transport) bool { return t == wire.Verbs }), errTLS
+	why := errTLS
+	if handshake.FindTLS(sock) == nil {
+		why = fmt.Errorf("the socket is a %T, which may encrypt as TLS does, and RDMA traffic would bypass that; "+
+			"to accept it, name Verbs in Config.Transports", sock)
+	}
+	return slices.DeleteFunc(slices.Clone(e.cfg.Transports), func(t wire.Transport) bool { return t == wire.Verbs }), why
 }
 
 // fallback says why each transport that this side prefers was not used.
@@ -120,7 +123,7 @@ func (e *Env) fallback(res handshake.Result[*path], missing error) (all error) {
 
 // start hands the connection to the application. The peer may have used and
 // even closed it already.
-func (c *Conn) start(sock net.Conn, info Info) {
+func (c *Conn) start(sock net.Conn, info Info, began time.Time) {
 	log := c.env.cfg.Log.With(zap.Stringer("transport", info.Transport), zap.String("device", info.Device),
 		zap.Stringer("local", info.LocalAddr), zap.Stringer("remote", info.RemoteAddr))
 	log.Info("connection established")
@@ -138,26 +141,11 @@ func (c *Conn) start(sock net.Conn, info Info) {
 		startWatching(c)
 		if info.Transport != wire.TCP {
 			c.sock = sock
-			c.helpers.Go(c.watchSocket)
+			c.helpers.Go(func() { c.watchSocket(began) })
 		}
 	}
 	c.mu.Unlock()
 	if !live && info.Transport != wire.TCP {
-		_ = sock.Close()
+		hangUp(sock)
 	}
-}
-
-// watchSocket learns at once of a peer that died, which an idle queue pair never would.
-func (c *Conn) watchSocket() {
-	_, err := c.sock.Read(make([]byte, 1))
-	if c.link != nil {
-		c.link.Received() // has the next poll look at the link, however quiet
-	}
-	c.member.Drain() // what it sent first still counts
-	if err == nil {
-		c.Lose(errors.New("it broke the protocol: it wrote to the socket after the handshake"))
-		return
-	}
-	// Not wrapped: it may be io.EOF, which here is no orderly end.
-	c.Lose(errors.New("its socket ended: " + err.Error()))
 }

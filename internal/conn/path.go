@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/handshake"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/soft"
 	"github.com/verbena-rdma/verbena/internal/wire"
@@ -181,6 +183,9 @@ func (p *path) Connect(peer wire.Offer) error {
 			err = c.connectQPs(peer)
 		} else {
 			err = errors.Join(c.main.Init(rdma.InitAttr{}), c.bulk.Init(rdma.InitAttr{}))
+		}
+		if errors.Is(err, syscall.ETIMEDOUT) { // on RoCE, nobody answered for the peer's address
+			return handshake.Dead(err)
 		}
 		if err != nil {
 			return err

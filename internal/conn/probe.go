@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/handshake"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
@@ -48,9 +49,14 @@ func (c *Conn) stopProbing() {
 }
 
 // probe has the dialler speak first, as iWARP demands, and the listener answer.
+// Only the dialler keeps the time: the listener cannot know when its offer arrived.
 func (c *Conn) probe(ctx context.Context, peer wire.Offer) (err error) {
-	limited, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
+	limited, start := ctx, time.Now()
+	if c.dialer {
+		var cancel context.CancelFunc
+		limited, cancel = context.WithTimeout(ctx, probeTimeout)
+		defer cancel()
+	}
 	if c.iwarp != nil {
 		err = c.during(func() error { return c.connectIWARP(limited, peer) })
 	}
@@ -61,15 +67,15 @@ func (c *Conn) probe(ctx context.Context, peer wire.Offer) (err error) {
 		err = c.awaitProbe(limited)
 	}
 	if err != nil {
-		if ctx.Err() != nil {
+		if errors.Is(ctx.Err(), context.Canceled) {
 			return ctx.Err()
 		}
 		if limited.Err() != nil {
-			err = fmt.Errorf("no answer within %v", probeTimeout)
+			err = fmt.Errorf("no answer within %v", time.Since(start).Round(time.Millisecond))
 		}
 		// Not wrapped: the connection may yet be made, and then no peer was lost.
-		return fmt.Errorf("the probe from %s did not get through (%s); check the route, GID and MTU with verbena doctor",
-			c.device.info.Name, err.Error())
+		return handshake.Dead(fmt.Errorf("the probe from %s did not get through (%s); check the route, GID and MTU with verbena doctor",
+			c.device.info.Name, err.Error()))
 	}
 	if !c.dialer {
 		c.sendProbe()

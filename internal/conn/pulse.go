@@ -120,4 +120,5 @@ func (c *Conn) beat(period time.Duration) {
 	}
 	c.pump()
 	c.spoke = false
+	c.keepSocketAlive(period)
 }

@@ -3,6 +3,7 @@
 package faults
 
 import (
+	"context"
 	"os"
 	"os/exec"
 	"regexp"
@@ -190,18 +191,51 @@ func TestNetworkHasUnequalMTUs(t *testing.T) {
 	}
 }
 
-func TestNetworkFailsTheProbeVisibly(t *testing.T) {
-	core, logs := observer.New(zap.WarnLevel)
-	a := newAcross(t, runtime.Config{Transports: []runtime.Transport{runtime.TCP}, Logger: zap.New(core)})
-	undo := disturb(t, "veth0", "loss 100%")
-	c := dial(t, a.client, a.addr)
-	wantDrops(t, "veth0")
-	wantText(t, c.Info().Fallback, "probe")
-	useAndClose(t, a.client, c)
-	logged := logs.FilterMessageSnippet("fell back").Len()
-	if got := c.Info().Transport; got != runtime.TCP || logged != 2 || a.client.Stats().Fallbacks != 1 {
-		t.Fatalf("connected over %s, with %d log entries and %+v", got, logged, a.client.Stats())
+func (a across) wantFallback(t *testing.T, ctx context.Context, parts ...string) error {
+	t.Helper()
+	c, err := a.client.Dial(ctx, a.addr)
+	check(t, err)
+	wantText(t, c.Info().Fallback, parts...)
+	if got := c.Info().Transport; got != runtime.TCP {
+		t.Fatalf("connected over %s", got)
 	}
+	useAndClose(t, a.client, c)
+	return c.Info().Fallback
+}
+
+func TestNetworkFailsTheProbeVisibly(t *testing.T) {
+	const remembered = "failed recently"
+	core, logs := observer.New(zap.WarnLevel)
+	cfg := runtime.Config{Transports: []runtime.Transport{runtime.TCP}, Logger: zap.New(core)}
+	a := newAcross(t, cfg)
+	undo := disturb(t, "veth0", "loss 100%")
+	a.wantFallback(t, testenv.Context(t), "probe")
+	wantDrops(t, "veth0")
+	if logged := logs.FilterMessageSnippet("fell back").Len(); logged != 2 || a.client.Stats().Fallbacks != 1 {
+		t.Fatalf("there are %d log entries and %+v", logged, a.client.Stats())
+	}
+	a.wantFallback(t, testenv.Context(t), remembered, "probe")
+
+	// Each deadline is shorter than a probe takes to fail by itself.
+	for _, deadline := range []time.Duration{3 * time.Second, time.Second} {
+		b := a
+		b.addr = startServer(t, a.server, listen(t, a.server))
+		if why := b.wantFallback(t, testenv.Within(t, deadline), "verbs"); strings.Contains(why.Error(), remembered) {
+			t.Fatalf("another address was passed over: %v", why)
+		}
+		b.wantFallback(t, testenv.Context(t), remembered)
+	}
+
+	alone := a
+	alone.client = newRuntime(t, runtime.Config{Transports: []runtime.Transport{runtime.Verbs}, Device: "rxe0"})
+	_, err := alone.client.Dial(testenv.Within(t, time.Second), a.addr)
+	wantError(t, err, context.DeadlineExceeded) // its probe had all of the time
+
+	// Neither that dialler nor the listener holds the failures against the path.
 	undo()
+	alone.wantRecovery(t)
+	cfg.Transports, cfg.Device = []runtime.Transport{runtime.Verbs, runtime.TCP}, "rxe1"
+	a.server = newRuntime(t, cfg)
+	a.addr = startServer(t, a.server, listen(t, a.server))
 	a.wantRecovery(t)
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -13,15 +12,10 @@ import (
 	"os"
 	"path/filepath"
 	goruntime "runtime"
-	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	"go.uber.org/zap"
-	"go.uber.org/zap/zaptest/observer"
-
-	"github.com/verbena-rdma/verbena/internal/handshake"
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/runtime"
@@ -207,7 +201,7 @@ func TestDiallingSomethingElse(t *testing.T) {
 	for name, c := range map[string]struct{ addr, text string }{
 		"ssh":     {answer(t, []byte("SSH-2.0-x\r\n")), "not Verbena"},
 		"http":    {web.Listener.Addr().String(), "Verbena"},
-		"silent":  {answer(t, nil), "is it a Verbena program"},
+		"silent":  {answer(t, nil), "silent for 1s"},
 		"version": {answer(t, append([]byte(wire.Magic), newer.Encode()...)), "versions 7 to 9"},
 		"tls":     {secured.Addr().String(), "TLS at both ends"},
 	} {
@@ -267,53 +261,4 @@ func TestStrangersCostLittleAndDelayNobody(t *testing.T) {
 		useAndClose(t, rt, dial(t, rt, addr))
 		wantNoMemory(t, server)
 	})
-}
-
-// No handshake times out during the test, so a real peer that waited for one would hang.
-func TestPeersThatStallAfterTheirHelloGiveWay(t *testing.T) {
-	cfg := testenv.Software()[0]
-	cfg.PeerTimeout = time.Hour
-	rt := newRuntime(t, cfg)
-	core, logs := observer.New(zap.WarnLevel)
-	cfg.Logger = zap.New(core)
-	server := newRuntime(t, cfg)
-	// Pipes need no descriptors.
-	l := &givenSockets{sockets: make(chan net.Conn, 1)}
-	startServer(t, server, server.NewListener(l))
-	visit := func() net.Conn {
-		near, far := net.Pipe()
-		l.sockets <- far
-		return near
-	}
-	hello := wire.Hello{
-		Oldest: wire.Version, Newest: wire.Version, ID: 1, MaxMessageSize: 1, PeerTimeout: time.Hour, Transports: []wire.Transport{wire.TCP},
-	}
-	stall := func() net.Conn {
-		c := visit()
-		_, err := c.Write(append([]byte(wire.Magic), hello.Encode()...))
-		check(t, err)
-		_, err = c.Read(make([]byte, 4096))
-		check(t, err)
-		return c
-	}
-	// The oldest has made an offer, and takes only the start of the answer.
-	offered := stall()
-	_, err := offered.Write(wire.Offer{}.Encode())
-	check(t, err)
-	_, err = offered.Read(make([]byte, 1))
-	check(t, err)
-	for range handshake.MaxPending - 1 {
-		stall()
-	}
-
-	c, err := rt.Client(testenv.Context(t), visit())
-	check(t, err)
-	useAndClose(t, rt, c)
-	failures := logs.FilterMessage("handshake failed").All()
-	if len(failures) == 0 || !strings.Contains(fmt.Sprint(failures[0].ContextMap()), "gave way") {
-		t.Fatalf("the log does not explain the eviction: %v", failures)
-	}
-	if _, err := offered.Read(make([]byte, 1)); err != nil {
-		t.Fatalf("a peer that had made its offer was evicted: %v", err)
-	}
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"time"
 
@@ -16,14 +15,15 @@ import (
 // exchange reads and writes records. It never reads past one, because the
 // socket may go on to carry the connection.
 type exchange struct {
-	sock net.Conn
+	sock *meter
 	err  error // the first failure of the socket or of an encoding; nothing works after it
 }
 
-// within runs step, and breaks off its socket calls when ctx or the timeout ends.
-func (x *exchange) within(ctx context.Context, timeout time.Duration, step func(context.Context) error) error {
-	limited, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
+// within runs step, and breaks off its socket calls when ctx ends or the peer is silent or too slow.
+func (x *exchange) within(ctx context.Context, silence time.Duration, step func(context.Context) error) error {
+	limited, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer x.sock.watch(silence, cancel)()
 	stop := context.AfterFunc(limited, x.interrupt)
 	err := step(limited)
 	switch {
@@ -32,8 +32,7 @@ func (x *exchange) within(ctx context.Context, timeout time.Duration, step func(
 	case ctx.Err() != nil:
 		return ctx.Err()
 	}
-	return fmt.Errorf("the peer did not finish the handshake within %v: is it a Verbena program, with TLS at both ends or neither? (%w)",
-		timeout, os.ErrDeadlineExceeded)
+	return context.Cause(limited)
 }
 
 func (x *exchange) interrupt() {
@@ -68,7 +67,9 @@ func (x *exchange) sendHello(h wire.Hello) error {
 
 func (x *exchange) sendOffer(o wire.Offer) { x.write(o.Encode()) }
 
-func (x *exchange) sendRefusal(why error) { x.sendOffer(wire.Offer{Refusal: why.Error()}) }
+func (x *exchange) sendRefusal(why error) {
+	x.sendOffer(wire.Offer{Refusal: why.Error(), Dead: isDead(why)})
+}
 
 func (x *exchange) readHello() (wire.Hello, error) {
 	// A stranger is turned away at its first wrong byte.
@@ -89,7 +90,9 @@ func (x *exchange) readHello() (wire.Hello, error) {
 func (x *exchange) readOffer() (wire.Offer, error) {
 	o, err := read(x, wire.DecodeOffer)
 	if err == nil && o.Refusal != "" {
-		err = fmt.Errorf("at the peer: %s", o.Refusal)
+		if err = fmt.Errorf("at the peer: %s", o.Refusal); o.Dead {
+			err = Dead(err)
+		}
 	}
 	return o, err
 }

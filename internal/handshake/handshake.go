@@ -3,12 +3,12 @@
 package handshake
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/wire"
@@ -26,7 +26,7 @@ type Path interface {
 	Offer() wire.Offer
 	// Connect takes the peer's offer, and does not wait for the peer.
 	Connect(peer wire.Offer) error
-	// Prove returns nil once the path carries traffic. For TCP it takes over the socket.
+	// Prove returns nil once the path carries traffic, and ends with ctx. For TCP it takes over the socket.
 	Prove(ctx context.Context) error
 	// Discard frees a path that will not be used.
 	Discard()
@@ -40,8 +40,16 @@ type Side[P Path] struct {
 	// Missing explains the transports that this side would have preferred, but
 	// left out of its hello.
 	Missing error
-	// HelloTimeout bounds the wait for the peer's hello, and Timeout all the rest.
+	// HelloTimeout bounds the peer's silence until its hello, and Timeout from then on.
+	// Each half may take maxTimeouts times that in all.
 	HelloTimeout, Timeout time.Duration
+	// Behind runs what is left of attempts that were given up, and may outlast Run.
+	// If it is nil, Run waits for that.
+	Behind *sync.WaitGroup
+	// DeadPaths, if set, spares a dialler the paths that failed it recently.
+	DeadPaths *DeadPaths
+	// Seat is a listener's, from Serve.
+	Seat *Seat
 	// Admit, if set, may refuse a dialler whose hello is valid.
 	Admit func() error
 	// Open spends the first device resources, and is called only after a valid hello.
@@ -59,7 +67,12 @@ type Result[P Path] struct {
 
 // Run does this side's part. It leaves the socket open, even on failure.
 func (s *Side[P]) Run(ctx context.Context) (res Result[P], err error) {
-	x := &exchange{sock: s.Socket}
+	if s.Behind == nil {
+		s.Behind = new(sync.WaitGroup)
+		defer s.Behind.Wait()
+	}
+	defer s.Seat.leave()
+	x := &exchange{sock: &meter{Conn: s.Socket}}
 	err = x.within(ctx, s.HelloTimeout, func(context.Context) (err error) {
 		res.Peer, err = s.greet(x)
 		return err
@@ -70,6 +83,7 @@ func (s *Side[P]) Run(ctx context.Context) (res Result[P], err error) {
 	found := false
 	err = x.within(ctx, s.Timeout, func(ctx context.Context) error {
 		err := s.choose(ctx, x, &res)
+		s.Seat.leave()
 		found = err == nil
 		return err
 	})
@@ -100,6 +114,8 @@ func (s *Side[P]) greet(x *exchange) (wire.Hello, error) {
 	if s.Dialer {
 		return peer, err
 	}
+	s.Seat.answered()
+	s.Seat.await(nil)
 	if err == nil && s.Admit != nil {
 		if err = s.Admit(); err != nil {
 			ours.Refusal = err.Error()
@@ -151,12 +167,13 @@ func (s *Side[P]) choose(ctx context.Context, x *exchange, res *Result[P]) error
 	if s.Dialer {
 		order = common(s.Hello, res.Peer)
 	}
+	possible := func(t wire.Transport) bool { return t != wire.SHM || slices.Equal(s.Hello.Host, res.Peer.Host) }
 	res.Passed = map[wire.Transport]error{}
 	var reasons []error
-	for _, t := range order {
+	for i, t := range order {
 		why := errOtherHost
-		if t != wire.SHM || slices.Equal(s.Hello.Host, res.Peer.Host) {
-			res.Path, why = s.attempt(ctx, x, t, res.Peer)
+		if possible(t) {
+			res.Path, why = s.try(ctx, x, t, res.Peer, slices.ContainsFunc(order[i+1:], possible))
 		}
 		if why == nil {
 			res.Transport = t
@@ -168,80 +185,30 @@ func (s *Side[P]) choose(ctx context.Context, x *exchange, res *Result[P]) error
 			return x.err
 		}
 	}
+	if s.Dialer && s.DeadPaths != nil {
+		for _, t := range order { // with nothing to fall back on, each is worth trying again
+			s.DeadPaths.forget(routeOf(s.Socket, t, res.Peer))
+		}
+	}
 	return fmt.Errorf("no transport worked: %w", errors.Join(reasons...))
 }
 
-// attempt keeps the two sides in step: either both have a path at its end, or neither.
-func (s *Side[P]) attempt(ctx context.Context, x *exchange, t wire.Transport, peer wire.Hello) (path P, err error) {
-	var theirs wire.Offer
-	if !s.Dialer {
-		if theirs, err = x.readOffer(); err != nil {
-			return path, err
-		}
+// try neither hurries nor passes over a transport that no other can follow.
+func (s *Side[P]) try(ctx context.Context, x *exchange, t wire.Transport, peer wire.Hello, followed bool) (path P, err error) {
+	a := &attempt[P]{Side: s, x: x, transport: t, peer: peer}
+	if !s.Dialer || !followed {
+		return a.run(ctx)
 	}
-	if path, err = s.Open(t, peer); err != nil {
+	if a.hurry(ctx); s.DeadPaths == nil {
+		return a.run(ctx)
+	}
+	r, start := routeOf(s.Socket, t, peer), time.Now()
+	if err := s.DeadPaths.check(r); err != nil {
 		x.sendRefusal(err)
 		return path, err
 	}
-	defer func() {
-		if err != nil {
-			path.Discard()
-		}
-	}()
-
-	var failure error
-	if s.Dialer {
-		x.sendOffer(path.Offer())
-		if theirs, err = x.readOffer(); err != nil {
-			return path, err
-		}
-		failure = path.Connect(theirs)
-	} else {
-		if err = path.Connect(theirs); err != nil {
-			x.sendRefusal(err)
-			return path, err
-		}
-		x.sendOffer(path.Offer())
+	if path, err = a.run(ctx); isDead(err) && ctx.Err() == nil {
+		s.DeadPaths.remember(r, err, time.Since(start))
 	}
-	if t == wire.TCP { // the socket has proved itself
-		return path, errors.Join(failure, x.err)
-	}
-	return path, prove(ctx, x, path, failure)
-}
-
-var errPeerGaveUp = errors.New("the peer gave up")
-
-// prove runs the probe and exchanges verdicts. A refusal cuts the probe short.
-// If both sides fail, both reasons are kept, since either may be the other's cause.
-func prove(ctx context.Context, x *exchange, path Path, failure error) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	reader := exchange{sock: x.sock}
-	verdict := make(chan error, 1)
-	go func() {
-		_, err := reader.readOffer()
-		if err != nil {
-			cancel(errPeerGaveUp)
-		}
-		verdict <- err
-	}()
-	if failure == nil {
-		failure = path.Prove(ctx)
-	}
-	if errors.Is(failure, context.Canceled) && errors.Is(context.Cause(ctx), errPeerGaveUp) {
-		failure = nil // this side has no reason of its own, and the peer's decides
-	}
-	if failure != nil {
-		x.sendRefusal(failure)
-	} else {
-		x.sendOffer(wire.Offer{})
-	}
-	if x.err != nil {
-		x.interrupt()
-	}
-	theirs := <-verdict
-	if x.err == nil {
-		x.err = reader.err
-	}
-	return errors.Join(failure, cmp.Or(theirs, x.err))
+	return path, err
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -32,8 +33,11 @@ type fakePath struct {
 }
 
 func (p *fakePath) step(name string) error {
-	if p.failAt == name {
+	switch p.failAt {
+	case name:
 		return errPlanned
+	case "hang in " + name:
+		time.Sleep(time.Hour)
 	}
 	return nil
 }
@@ -56,6 +60,8 @@ type fakeSide struct {
 	opened []*fakePath
 	result Result[*fakePath]
 	err    error
+	took   time.Duration
+	mu     sync.Mutex // for opened
 }
 
 func newSide(id uint64, dialer bool) *fakeSide {
@@ -68,6 +74,8 @@ func newSide(id uint64, dialer bool) *fakeSide {
 			if err := p.step("open"); err != nil {
 				return nil, err
 			}
+			s.mu.Lock()
+			defer s.mu.Unlock()
 			s.opened = append(s.opened, p)
 			return p, nil
 		},
@@ -77,10 +85,13 @@ func newSide(id uint64, dialer bool) *fakeSide {
 
 // run checks that every path but the result was discarded, once.
 func (s *fakeSide) run(ctx context.Context, t testing.TB, sock net.Conn) {
-	s.Socket = sock
+	s.Socket, s.Behind = sock, new(sync.WaitGroup)
+	start := time.Now()
 	if s.result, s.err = s.Run(ctx); s.err != nil {
 		_ = sock.Close()
 	}
+	s.took = time.Since(start)
+	s.Behind.Wait()
 	for _, p := range s.opened {
 		if kept := s.err == nil && p == s.result.Path; kept != (p.discarded == 0) || p.discarded > 1 {
 			t.Errorf("a path was discarded %d times, and the handshake gave %v", p.discarded, s.err)
@@ -89,7 +100,11 @@ func (s *fakeSide) run(ctx context.Context, t testing.TB, sock net.Conn) {
 }
 
 // A pipe has no buffer, so two sides that are out of step hang on it.
-func meet(t *testing.T, dialer, listener *fakeSide) {
+func meet(t *testing.T, dialer, listener *fakeSide) { meetWithin(t, 24*time.Hour, dialer, listener) }
+
+func meetWithin(t *testing.T, deadline time.Duration, dialer, listener *fakeSide) {
+	ctx, cancel := context.WithTimeout(t.Context(), deadline)
+	defer cancel()
 	near, far := net.Pipe()
 	defer near.Close()
 	defer far.Close()
@@ -98,7 +113,7 @@ func meet(t *testing.T, dialer, listener *fakeSide) {
 		defer close(done)
 		listener.run(t.Context(), t, far)
 	}()
-	dialer.run(t.Context(), t, near)
+	dialer.run(ctx, t, near)
 	<-done
 }
 
@@ -264,6 +279,7 @@ func FuzzHandshake(f *testing.F) {
 	empty, refusal := wire.Offer{}.Encode(), wire.Offer{Refusal: "no"}.Encode()
 	for _, dialer := range []bool{false, true} {
 		f.Add(slices.Concat(hello(func(*wire.Hello) {}), empty, empty), dialer)
+		f.Add(slices.Concat(hello(func(*wire.Hello) {}), wire.Offer{Patience: 1}.Encode(), empty, empty), dialer)
 		f.Add(slices.Concat(hello(func(*wire.Hello) {}), empty, refusal, refusal, empty), dialer)
 	}
 	f.Fuzz(func(t *testing.T, input []byte, dialer bool) {

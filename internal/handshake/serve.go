@@ -15,15 +15,14 @@ import (
 
 const (
 	// MaxPending is how many handshakes one listener runs at once.
-	MaxPending = 2048
+	MaxPending = 4096
 
 	evictionPause  = 10 * time.Millisecond
 	maxAcceptPause = time.Second
 )
 
-// Greeter runs the handshake on one socket, which it owns. It calls reached as
-// the dialler gets further.
-type Greeter func(ctx context.Context, sock net.Conn, reached func(Stage))
+// Greeter runs the handshake on one socket, which it owns. It passes seat to its Side.
+type Greeter func(ctx context.Context, sock net.Conn, seat *Seat)
 
 type server struct {
 	pool      *ants.Pool
@@ -84,11 +83,10 @@ func (s *server) start(ctx context.Context, sock net.Conn, greet Greeter) {
 		return
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	who := &stranger{evict: cancel}
-	reached := func(stage Stage) { s.strangers.move(who, stage) }
-	reached(accepted)
+	seat := &Seat{among: &s.strangers, evict: cancel}
+	seat.await(nil)
 	finish := func() {
-		s.strangers.forget(who)
+		seat.leave()
 		cancel(nil)
 		<-s.places
 		s.running.Done()
@@ -96,7 +94,7 @@ func (s *server) start(ctx context.Context, sock net.Conn, greet Greeter) {
 	s.running.Add(1)
 	err := s.pool.Submit(func() {
 		defer finish()
-		greet(ctx, sock, reached)
+		greet(ctx, sock, seat)
 	})
 	if err != nil {
 		_ = sock.Close()

@@ -17,7 +17,7 @@ import (
 // visitor is a socket that stands for its whole handshake.
 type visitor struct {
 	net.Conn
-	reaches        Stage
+	busy           bool // the listener is working for it, not waiting
 	served, ousted chan struct{}
 }
 
@@ -38,8 +38,8 @@ func (d door) Accept() (net.Conn, error) {
 	}
 }
 
-func (d door) knock(reaches Stage) *visitor {
-	v := &visitor{reaches: reaches, served: make(chan struct{}), ousted: make(chan struct{})}
+func (d door) knock(busy bool) *visitor {
+	v := &visitor{busy: busy, served: make(chan struct{}), ousted: make(chan struct{})}
 	d.visitors <- v
 	return v
 }
@@ -50,14 +50,14 @@ func openDoor(t *testing.T) door {
 	var running atomic.Int32
 	result := make(chan error)
 	go func() {
-		result <- Serve(context.Background(), d, zap.NewNop(), func(ctx context.Context, sock net.Conn, reached func(Stage)) {
+		result <- Serve(context.Background(), d, zap.NewNop(), func(ctx context.Context, sock net.Conn, seat *Seat) {
 			defer running.Add(-1)
 			if n := running.Add(1); n > MaxPending {
 				t.Errorf("%d handshakes run at once", n)
 			}
 			v, _ := sock.(*visitor)
-			for stage := Greeted; stage <= v.reaches; stage++ {
-				reached(stage)
+			if v.busy {
+				seat.answered()
 			}
 			close(v.served)
 			<-ctx.Done()
@@ -93,14 +93,14 @@ func wantStaying(t *testing.T, v *visitor) {
 
 func TestNewcomerTakesTheOldestStrangersPlace(t *testing.T) {
 	d := openDoor(t)
-	peer := d.knock(Offered)
+	peer := d.knock(true)
 	await(t, "a peer is served", peer.served)
-	oldest := d.knock(accepted)
+	oldest := d.knock(false)
 	var newest *visitor
 	for range MaxPending - 2 {
-		newest = d.knock(accepted)
+		newest = d.knock(false)
 	}
-	await(t, "a newcomer is served", d.knock(Offered).served)
+	await(t, "a newcomer is served", d.knock(true).served)
 	await(t, "the oldest stranger is evicted", oldest.ousted)
 	wantStaying(t, peer)
 	wantStaying(t, newest)
@@ -108,43 +108,68 @@ func TestNewcomerTakesTheOldestStrangersPlace(t *testing.T) {
 
 func TestRunningOutOfDescriptorsEvictsAStrangerAndGoesOn(t *testing.T) {
 	d := openDoor(t)
-	stranger := d.knock(accepted)
+	stranger := d.knock(false)
 	await(t, "the stranger is served", stranger.served)
-	time.Sleep(grace)
+	time.Sleep(minGrace)
 	d.failures <- &net.OpError{Op: "accept", Err: syscall.EMFILE}
 	await(t, "the stranger is evicted", stranger.ousted)
 	d.failures <- &net.OpError{Op: "accept", Err: syscall.ENOBUFS}
-	await(t, "a peer is served", d.knock(Offered).served)
+	await(t, "a peer is served", d.knock(true).served)
 }
 
-func TestEachStepUpToTheOfferHasASecond(t *testing.T) {
+// crowd records what happens to its seats.
+type crowd struct {
+	strangers
+	t      *testing.T
+	events []string
+}
+
+func (c *crowd) arrive(name string) *Seat {
+	who := &Seat{among: &c.strangers, evict: func(error) { c.events = append(c.events, name) }}
+	who.await(nil)
+	return who
+}
+
+func (c *crowd) wantAfter(d time.Duration, want ...string) {
+	c.t.Helper()
+	time.Sleep(d)
+	c.events = nil
+	for more := true; more; {
+		more = c.evictOne()
+	}
+	if !slices.Equal(c.events, want) {
+		c.t.Fatalf("evicted %v, want %v", c.events, want)
+	}
+}
+
+func TestEachStepHasASecond(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var s strangers
-		var evicted []string
-		arrive := func(name string) *stranger {
-			who := &stranger{evict: func(error) { evicted = append(evicted, name) }}
-			s.move(who, accepted)
-			return who
+		c := &crowd{t: t}
+		served, greeted, probing := c.arrive("served"), c.arrive("greeted"), c.arrive("probing")
+		c.arrive("silent")
+		c.wantAfter(time.Second - 1)
+		served.answered()
+		greeted.await(nil)
+		probing.await(func() { c.events = append(c.events, "prodded") })
+		c.wantAfter(1, "silent")
+		c.wantAfter(time.Second-1, "greeted", "prodded")
+		probing.await(nil)
+		c.wantAfter(time.Hour, "probing")
+	})
+}
+
+func TestBurstThatSlowsEveryDiallerEvictsNone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := &crowd{t: t}
+		c.arrive("stalled")
+		var burst []*Seat
+		for range 300 {
+			burst = append(burst, c.arrive("honest"))
 		}
-		wantEvictedAfter := func(d time.Duration, want ...string) {
-			t.Helper()
-			time.Sleep(d)
-			evicted = nil
-			for more := true; more; {
-				more = s.evictOne()
-			}
-			if !slices.Equal(evicted, want) {
-				t.Fatalf("evicted %v, want %v", evicted, want)
-			}
+		for _, who := range burst {
+			c.wantAfter(10 * time.Millisecond)
+			who.answered()
 		}
-		offered, greeted := arrive("offered"), arrive("greeted")
-		arrive("silent")
-		wantEvictedAfter(time.Second - 1)
-		s.move(greeted, Greeted)
-		s.move(offered, Greeted)
-		s.move(offered, Offered)
-		wantEvictedAfter(1, "silent")
-		wantEvictedAfter(time.Second-1, "greeted")
-		wantEvictedAfter(time.Hour)
+		c.wantAfter(time.Second, "stalled")
 	})
 }

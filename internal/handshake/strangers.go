@@ -8,53 +8,74 @@ import (
 	"time"
 )
 
-// Stage is how far a dialler has got.
-type Stage uint8
-
+// When places or descriptors have run out, a socket that has had its grace for the next
+// step gives way to a newcomer. A burst slows every honest dialler, so the grace is
+// a multiple of what the others are taking.
 const (
-	accepted Stage = iota
-	// Greeted follows a valid hello.
-	Greeted
-	// Offered follows the offer of a transport. From then on a socket is not evicted.
-	Offered
+	minGrace, maxGrace = time.Second, 5 * time.Second
+	gracePerUsualStep  = 4
+	usualSteps         = 16 // that the average remembers
 )
-
-// When places or descriptors have run out, a socket that has had this long for its
-// next step gives way to a newcomer. Much less would evict real diallers in a burst.
-const grace = time.Second
 
 var errEvicted = errors.New("the peer stalled while the listener was out of handshake places or descriptors, so it gave way to a newcomer")
 
-// stranger is a socket that may be evicted.
-type stranger struct {
+// Seat is a handshake's place at a listener. While it waits for the dialler it may be
+// evicted. A nil Seat never is.
+type Seat struct {
+	among *strangers
 	evict context.CancelCauseFunc
 
 	// These are under the lock of strangers.
-	since time.Time     // its last step
+	since time.Time
+	prod  func()
 	entry *list.Element // nil if it is not in line
 }
 
 // strangers picks the socket to evict.
 type strangers struct {
-	mu   sync.Mutex
-	line list.List // of *stranger, the longest stalled first
+	mu         sync.Mutex
+	line       list.List // of *Seat, the longest stalled first
+	usual      time.Duration
+	lastAnswer time.Time
 }
 
-func (s *strangers) move(who *stranger, to Stage) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.remove(who); to < Offered {
-		who.since, who.entry = time.Now(), s.line.PushBack(who)
+// await begins a wait for the dialler. If prod is set, it is called in place of an eviction.
+func (who *Seat) await(prod func()) {
+	if who == nil {
+		return
 	}
-}
-
-func (s *strangers) forget(who *stranger) {
+	s := who.among
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.remove(who)
+	who.since, who.prod, who.entry = time.Now(), prod, s.line.PushBack(who)
 }
 
-func (s *strangers) remove(who *stranger) {
+// answered ends the wait: the listener's own work does not count against the dialler.
+func (who *Seat) answered() {
+	if who == nil {
+		return
+	}
+	s := who.among
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if who.entry != nil {
+		s.lastAnswer = time.Now()
+		s.usual += (s.lastAnswer.Sub(who.since) - s.usual) / usualSteps
+		s.remove(who)
+	}
+}
+
+func (who *Seat) leave() {
+	if who == nil {
+		return
+	}
+	who.among.mu.Lock()
+	defer who.among.mu.Unlock()
+	who.among.remove(who)
+}
+
+func (s *strangers) remove(who *Seat) {
 	if who.entry != nil {
 		s.line.Remove(who.entry)
 		who.entry = nil
@@ -65,15 +86,20 @@ func (s *strangers) remove(who *stranger) {
 func (s *strangers) evictOne() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	oldest := s.line.Front()
-	if oldest == nil {
-		return false
+	grace := minGrace
+	if time.Since(s.lastAnswer) < minGrace {
+		grace = min(max(gracePerUsualStep*s.usual, minGrace), maxGrace)
 	}
-	who, _ := oldest.Value.(*stranger)
-	if time.Since(who.since) < grace {
-		return false
+	for s.line.Len() > 0 {
+		who, _ := s.line.Front().Value.(*Seat)
+		if time.Since(who.since) < grace {
+			break
+		}
+		if s.remove(who); who.prod == nil {
+			who.evict(errEvicted)
+			return true
+		}
+		who.prod()
 	}
-	s.remove(who)
-	who.evict(errEvicted)
-	return true
+	return false
 }

@@ -42,6 +42,7 @@ type Hello struct {
 	PeerTimeout    time.Duration
 	Transports     []Transport // best first
 	Host           []byte      // equal for processes that may be able to share memory
+	Instance       uint64      // from the listener: random, and the same for all of a runtime's connections
 }
 
 const (
@@ -53,6 +54,7 @@ const (
 	tagPeerTimeout
 	tagTransports
 	tagHost
+	tagInstance
 )
 
 // Encode returns h as a record.
@@ -64,7 +66,8 @@ func (h Hello) Encode() []byte {
 	return newRecord().reason(tagRefusal, h.Refusal).
 		number(tagOldest, h.Oldest).number(tagNewest, h.Newest).number(tagFeatures, h.Features).
 		number(tagID, h.ID).number(tagMaxMessageSize, uint64(h.MaxMessageSize)).
-		number(tagPeerTimeout, uint64(h.PeerTimeout)).bytes(tagTransports, codes).bytes(tagHost, h.Host).end()
+		number(tagPeerTimeout, uint64(h.PeerTimeout)).bytes(tagTransports, codes).bytes(tagHost, h.Host).
+		number(tagInstance, h.Instance).end()
 }
 
 // DecodeHello decodes a record without its length. The result points into b.
@@ -79,6 +82,7 @@ func DecodeHello(b []byte) (Hello, error) {
 		MaxMessageSize: int(min(f.number(tagMaxMessageSize), math.MaxInt)),
 		PeerTimeout:    time.Duration(min(f.number(tagPeerTimeout), math.MaxInt64)),
 		Host:           f.bytes(tagHost),
+		Instance:       f.number(tagInstance),
 	}
 	for _, code := range f.bytes(tagTransports) {
 		h.Transports = append(h.Transports, Transport(code))
@@ -109,11 +113,15 @@ func decodeEndpoint(b []byte) Endpoint {
 }
 
 // Offer is one side's half of an attempt to use a transport. An Offer with
-// nothing but Refusal, or with nothing at all, is also the verdict on a probe.
+// nothing but a refusal, or with nothing at all, is also the verdict on a probe.
 type Offer struct {
 	Refusal    string
+	Dead       bool // with Refusal: the path hung or lost packets
 	Main, Bulk Endpoint
 	Ticket     []byte // shm, from the listener: how to reach its memory
+
+	// Patience is how long the dialler can wait for the listener's part, or 0 if no other transport can follow.
+	Patience time.Duration
 
 	// On iWARP: where the listener's connection manager waits, and the word that
 	// the peer reads to prove that its writes have landed.
@@ -129,6 +137,8 @@ const (
 	tagCM
 	tagProofAddr
 	tagProofKey
+	tagPatience
+	tagDead
 )
 
 // Encode returns o as a record.
@@ -138,9 +148,14 @@ func (o Offer) Encode() []byte {
 		addr := o.CM.Addr().As16()
 		cm = le.AppendUint16(addr[:], o.CM.Port())
 	}
+	var dead uint64
+	if o.Dead {
+		dead = 1
+	}
 	return newRecord().reason(tagRefusal, o.Refusal).
 		bytes(tagMain, o.Main.encode()).bytes(tagBulk, o.Bulk.encode()).bytes(tagTicket, o.Ticket).
-		bytes(tagCM, cm).number(tagProofAddr, o.ProofAddr).number(tagProofKey, uint64(o.ProofKey)).end()
+		bytes(tagCM, cm).number(tagProofAddr, o.ProofAddr).number(tagProofKey, uint64(o.ProofKey)).
+		number(tagPatience, uint64(o.Patience)).number(tagDead, dead).end()
 }
 
 // DecodeOffer decodes a record without its length. The result points into b.
@@ -153,6 +168,8 @@ func DecodeOffer(b []byte) (Offer, error) {
 		Ticket:    f.bytes(tagTicket),
 		ProofAddr: f.number(tagProofAddr),
 		ProofKey:  uint32(f.number(tagProofKey)),
+		Patience:  time.Duration(min(f.number(tagPatience), math.MaxInt64)),
+		Dead:      f.number(tagDead) != 0,
 	}
 	if f.bytes(tagCM) != nil {
 		cm := f.fixed(tagCM, 18)

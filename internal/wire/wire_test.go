@@ -95,18 +95,20 @@ func TestLimitsThatPeersRelyOn(t *testing.T) {
 var (
 	goldenHello = Hello{
 		Refusal: "no", Oldest: 1, Newest: 2, Features: 4, ID: 0x1122334455667788, MaxMessageSize: 64 << 20,
-		PeerTimeout: 10 * time.Second, Transports: []Transport{Verbs, SHM, TCP}, Host: []byte{0xab},
+		PeerTimeout: 10 * time.Second, Transports: []Transport{Verbs, SHM, TCP}, Host: []byte{0xab}, Instance: 3,
 	}
-	goldenHelloBytes = `5100 00 0200 6e6f  01 0800 0100000000000000  02 0800 0200000000000000  03 0800 0400000000000000
-		04 0800 8877665544332211  05 0800 0000000400000000  06 0800 00e40b5402000000  07 0300 010203  08 0100 ab`
+	goldenHelloBytes = `5c00 00 0200 6e6f  01 0800 0100000000000000  02 0800 0200000000000000  03 0800 0400000000000000
+		04 0800 8877665544332211  05 0800 0000000400000000  06 0800 00e40b5402000000  07 0300 010203  08 0100 ab
+		09 0800 0300000000000000`
 
 	goldenOffer = Offer{
 		Main: Endpoint{QPN: 1, PSN: 2, GID: [16]byte{15: 3}, LID: 4, MTU: 4096, MaxReads: 16}, Bulk: Endpoint{QPN: 9},
-		Ticket: []byte{7}, CM: netip.MustParseAddrPort("192.0.2.1:258"), ProofAddr: 5, ProofKey: 6,
+		Ticket: []byte{7}, CM: netip.MustParseAddrPort("192.0.2.1:258"), ProofAddr: 5, ProofKey: 6, Patience: time.Second,
 	}
-	goldenOfferBytes = `6f00 01 1d00 01000000 02000000 00000000000000000000000000000003 0400 0010 10
+	goldenOfferBytes = `7a00 01 1d00 01000000 02000000 00000000000000000000000000000003 0400 0010 10
 		02 1d00 09000000 00000000 00000000000000000000000000000000 0000 0000 00
-		03 0100 07  04 1200 00000000000000000000ffffc0000201 0201  05 0800 0500000000000000  06 0800 0600000000000000`
+		03 0100 07  04 1200 00000000000000000000ffffc0000201 0201  05 0800 0500000000000000  06 0800 0600000000000000
+		07 0800 00ca9a3b00000000`
 
 	goldenToken      = Token{Access: 3, Lender: 0x1122334455667788, Lease: 9, Addr: 0x7f0000001000, Len: 4096, Key: 0xcafe}
 	goldenTokenBytes = "01 03 8877665544332211 0900000000000000 00100000007f0000 0010000000000000 feca0000 cd9acd52"
@@ -127,6 +129,7 @@ func TestGoldenRecordsAndToken(t *testing.T) {
 	checkGolden(t, goldenOffer, goldenOfferBytes, 2, DecodeOffer)
 	checkGolden(t, Offer{}, "0000", 2, DecodeOffer)
 	checkGolden(t, Offer{Refusal: "no"}, "0500 00 0200 6e6f", 2, DecodeOffer)
+	checkGolden(t, Offer{Refusal: "no", Dead: true}, "1000 00 0200 6e6f  08 0800 0100000000000000", 2, DecodeOffer)
 	checkGolden(t, goldenToken, goldenTokenBytes, 0, DecodeToken)
 }
 

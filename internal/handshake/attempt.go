@@ -1,0 +1,224 @@
+package handshake
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/verbena-rdma/verbena/internal/wire"
+)
+
+// maxStep bounds each step of an attempt that another can follow. It is well within
+// the silence that the peer allows.
+const maxStep = 5 * time.Second
+
+var (
+	errPeerGaveUp = errors.New("the peer gave up")
+	errCrowded    = errors.New("the probe was slow while the listener was out of handshake places or descriptors")
+)
+
+// attempt is one side's part in trying a transport. It keeps the two sides in
+// step: either both have a path at its end, or neither.
+type attempt[P Path] struct {
+	*Side[P]
+	x         *exchange
+	transport wire.Transport
+	peer      wire.Hello
+
+	// If another transport can follow, this one has a share of the time, which ends then.
+	share time.Duration
+	ends  time.Time
+
+	steps     sync.WaitGroup // path and opened belong to a step that is running
+	abandoned bool
+	path      P
+	opened    bool
+}
+
+// hurry leaves half of the dialler's time for the transports that follow.
+func (a *attempt[P]) hurry(ctx context.Context) {
+	share := 8 * maxStep // so that every step has maxStep
+	if deadline, ok := ctx.Deadline(); ok {
+		share = min(share, max(time.Until(deadline)/2, 1))
+	}
+	a.allow(share)
+}
+
+func (a *attempt[P]) allow(share time.Duration) { a.share, a.ends = share, time.Now().Add(share) }
+
+// patience is the time for the next step. Some is left even if a slow socket took the whole share.
+func (a *attempt[P]) patience() time.Duration {
+	return min(max(time.Until(a.ends), a.share/8, 1), maxStep)
+}
+
+// step runs work that cannot be interrupted, as a call to a device, and leaves it
+// behind if it takes too long.
+func (a *attempt[P]) step(ctx context.Context, what string, work func() error) error {
+	if a.share == 0 {
+		return work()
+	}
+	patience, result := a.patience(), make(chan error, 1)
+	a.steps.Go(func() { result <- work() })
+	var err error
+	select {
+	case err = <-result:
+		return err
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-time.After(patience):
+		err = errTooSlow(what, patience)
+	}
+	a.abandoned = true
+	return err
+}
+
+func errTooSlow(what string, patience time.Duration) error {
+	return Dead(fmt.Errorf("%s took over %v, and the remaining time went to the next transport", what, patience.Round(time.Millisecond)))
+}
+
+func (a *attempt[P]) open(ctx context.Context) error {
+	return a.step(ctx, "opening it", func() (err error) {
+		a.path, err = a.Open(a.transport, a.peer)
+		a.opened = err == nil
+		return err
+	})
+}
+
+func (a *attempt[P]) connect(ctx context.Context, theirs wire.Offer) error {
+	return a.step(ctx, "finding the peer's address", func() error { return a.path.Connect(theirs) })
+}
+
+func (a *attempt[P]) run(ctx context.Context) (path P, err error) {
+	if a.Dialer {
+		err = a.dial(ctx)
+	} else {
+		err = a.answer(ctx)
+	}
+	if err == nil {
+		return a.path, nil
+	}
+	discard := func() {
+		if a.steps.Wait(); a.opened {
+			a.path.Discard()
+		}
+	}
+	// What hung may also be slow to free. Anything else may hold what the next attempt needs.
+	if a.abandoned || a.share > 0 && isDead(err) {
+		a.Behind.Go(discard)
+	} else {
+		discard()
+	}
+	return path, err
+}
+
+func (a *attempt[P]) dial(ctx context.Context) error {
+	if err := a.open(ctx); err != nil {
+		a.x.sendRefusal(err)
+		return err
+	}
+	ours := a.path.Offer()
+	if a.share > 0 {
+		ours.Patience = a.patience()
+	}
+	a.x.sendOffer(ours)
+	theirs, err := a.x.readOffer()
+	if err != nil {
+		return err
+	}
+	return a.prove(ctx, a.connect(ctx, theirs))
+}
+
+func (a *attempt[P]) answer(ctx context.Context) error {
+	theirs, err := a.x.readOffer()
+	if a.Seat.answered(); err != nil {
+		a.Seat.await(nil)
+		return err
+	}
+	a.allow(theirs.Patience)
+	if err = a.open(ctx); err == nil {
+		err = a.connect(ctx, theirs)
+	}
+	if a.Seat.await(nil); err != nil {
+		a.x.sendRefusal(err)
+		return err
+	}
+	a.x.sendOffer(a.path.Offer())
+	return a.prove(ctx, nil)
+}
+
+// prove runs the probe and exchanges verdicts. A refusal cuts the probe short.
+// If both sides fail, both reasons are kept, since either may be the other's cause.
+func (a *attempt[P]) prove(ctx context.Context, failure error) error {
+	x := a.x
+	if a.transport == wire.TCP { // the socket has proved itself
+		return errors.Join(failure, x.err)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	reader := exchange{sock: x.sock}
+	verdict := make(chan error, 1)
+	go func() {
+		_, err := reader.readOffer()
+		switch {
+		case err != nil:
+			cancel(errPeerGaveUp)
+		case !a.Dialer && a.share > 0:
+			// Until now the dialler kept the time, since only it knew when the offer had arrived.
+			patience := a.patience()
+			select {
+			case <-time.After(patience):
+				cancel(errTooSlow("proving it", patience))
+			case <-ctx.Done():
+			}
+		}
+		verdict <- err
+	}()
+	if failure == nil {
+		failure = a.probe(ctx, cancel)
+	}
+	cancel(nil)
+	if failure != nil {
+		x.sendRefusal(failure)
+	} else {
+		x.sendOffer(wire.Offer{})
+	}
+	if x.err != nil {
+		x.interrupt()
+	}
+	theirs := <-verdict
+	a.Seat.answered()
+	a.Seat.await(nil)
+	if x.err == nil {
+		x.err = reader.err
+	}
+	return errors.Join(failure, cmp.Or(theirs, x.err))
+}
+
+// probe returns this side's own reason against the path, if it has one.
+func (a *attempt[P]) probe(ctx context.Context, cut context.CancelCauseFunc) error {
+	limited := ctx
+	if a.Dialer && a.share > 0 {
+		var cancel context.CancelFunc
+		limited, cancel = context.WithTimeout(ctx, a.patience())
+		defer cancel()
+	}
+	if a.transport == wire.Verbs {
+		// An honest dialler is silent too while its packets vanish, but it answers a refusal.
+		a.Seat.await(func() { cut(errCrowded) })
+		defer a.Seat.await(nil)
+	}
+	err := a.path.Prove(limited)
+	switch cause := context.Cause(ctx); {
+	case errors.Is(err, context.DeadlineExceeded):
+		return Dead(err)
+	case !errors.Is(err, context.Canceled) || cause == nil:
+		return err
+	case errors.Is(cause, errPeerGaveUp):
+		return nil // the peer's reason decides
+	default:
+		return cause
+	}
+}
