@@ -18,33 +18,46 @@ const (
 	maxScratch = 1 << 20
 )
 
-// methods is a table that is read for every call and seldom written.
+// methods is a table that is read for every call and seldom written. Calls read
+// a copy without a lock. After a change, that is made again only once as many
+// calls have gone without it as it has entries.
 type methods struct {
+	snapshot atomic.Pointer[map[string]*method]
+
 	mu     sync.Mutex
-	byName atomic.Pointer[map[string]*method]
+	byName map[string]*method
+	misses int
 }
 
 func (t *methods) find(name []byte) *method {
-	if table := t.byName.Load(); table != nil {
+	if table := t.snapshot.Load(); table != nil {
 		return (*table)[string(name)]
 	}
-	return nil
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.misses++; t.misses >= len(t.byName) {
+		table := maps.Clone(t.byName)
+		t.snapshot.Store(&table)
+		t.misses = 0
+	}
+	return t.byName[string(name)]
 }
 
 func (t *methods) set(name string, h Handler) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	table := map[string]*method{}
-	if old := t.byName.Load(); old != nil {
-		table = maps.Clone(*old)
+	t.snapshot.Store(nil)
+	if h == nil {
+		delete(t.byName, name)
+		return
 	}
-	if delete(table, name); h != nil {
-		m := &method{name: name, handler: h}
-		m.penalty.Store(slowPenalty)
-		m.scratch.Store(minScratch)
-		table[name] = m
+	if t.byName == nil {
+		t.byName = map[string]*method{}
 	}
-	t.byName.Store(&table)
+	m := &method{name: name, handler: h}
+	m.penalty.Store(slowPenalty)
+	m.scratch.Store(minScratch)
+	t.byName[name] = m
 }
 
 // method is a handler, and what its recent runs were like.
