@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	goruntime "runtime"
 	"strings"
 	"sync"
@@ -94,8 +95,8 @@ func TestHandlerErrors(t *testing.T) {
 		"wrapped": {func() error { return fmt.Errorf("get: %w", coded) }, rpc.RemoteError{Code: 7, Message: "get: " + coded.Error()}},
 		"timeout": {func() error { return context.DeadlineExceeded }, rpc.RemoteError{Message: "context deadline exceeded"}},
 		"long":    {func() error { return errors.New(strings.Repeat("x", 2000)) }, rpc.RemoteError{Message: strings.Repeat("x", 988)}},
-		"panic":   {func() error { panic("boom") }, rpc.RemoteError{Message: `the handler of "panic" panicked: boom`}},
-		"exit":    {func() error { goruntime.Goexit(); return nil }, rpc.RemoteError{Message: `the handler of "exit" panicked: it called runtime.Goexit`}},
+		"panic":   {func() error { panic("boom") }, rpc.RemoteError{Message: `the handler of "panic" panicked; see the server's log`}},
+		"exit":    {func() error { goruntime.Goexit(); return nil }, rpc.RemoteError{Message: `the handler of "exit" panicked; see the server's log`}},
 	} {
 		f.server.Handle(name, func(context.Context, []byte, []byte) ([]byte, error) { return nil, c.fail() })
 		for range 10 { // enough for the reader to run it
@@ -108,6 +109,50 @@ func TestHandlerErrors(t *testing.T) {
 	entries := logs.FilterField(zap.String("panic", "boom")).All()
 	if len(entries) != 10 || !strings.Contains(fmt.Sprint(entries[0].ContextMap()["stack"]), "TestHandlerErrors") {
 		t.Errorf("the log should have each panic with its stack: %v", entries)
+	}
+}
+
+type logLines chan string
+
+func (l logLines) Write(p []byte) (int, error) {
+	l <- string(p)
+	return len(p), nil
+}
+
+func TestPanicWithNoLoggerGoesToTheStandardLogAlone(t *testing.T) {
+	lines := make(logLines, 1)
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(lines)
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f := start(t, cfg, 0)
+		f.server.Handle("panic", func(context.Context, []byte, []byte) ([]byte, error) { panic("secret\nforged line") })
+		err := <-goCall(testenv.Context(t), f.client, "panic", nil)
+		if _, ok := errors.AsType[*rpc.RemoteError](err); !ok || strings.Contains(err.Error(), "secret") {
+			t.Errorf("the caller got %v", err)
+		}
+		if len(lines) == 0 {
+			t.Fatal("nothing was logged")
+		}
+		if line := <-lines; !strings.Contains(line, `"secret\nforged line"`) || !strings.Contains(line, "TestPanicWithNoLogger") {
+			t.Errorf("the log should have the quoted value and the stack: %s", line)
+		}
+	})
+}
+
+func TestHandleBetweenCallsCopiesNoTableEachTime(t *testing.T) {
+	f := start(t, testenv.Software()[0], 0)
+	const methods, callEvery = 5000, 50
+	var before, after goruntime.MemStats
+	goruntime.ReadMemStats(&before)
+	for i := range methods {
+		name := fmt.Sprint(i)
+		if f.server.Handle(name, echo); i%callEvery == 0 {
+			check(t, <-goCall(testenv.Context(t), f.client, name, nil))
+		}
+	}
+	goruntime.ReadMemStats(&after)
+	if each := (after.TotalAlloc - before.TotalAlloc) / methods; each > 1000 {
+		t.Errorf("each method cost %d bytes", each)
 	}
 }
 

@@ -56,11 +56,14 @@ func (c *Client) Call(ctx context.Context, method string, req, reply []byte) ([]
 }
 
 // CallLend is Call that also lends buf, with the rights a, to the handler, which
-// gets it from [RegionFrom]. Lending costs no round trip.
+// gets it from [RegionFrom]. Lending costs no round trip. If a read, write or
+// atomic through that region is refused or fails, so does the call, with a
+// [*RemoteError], even if the handler returns nil.
 //
 // The lease has ended, and buf is the caller's again, when CallLend returns, unless
 // the error matches [runtime.ErrInFlight]. The server may then still be using the
-// bytes: free buf, and it is recycled once that is safe.
+// bytes: they are the caller's once buf's Settle returns nil, also if buf is a slice
+// of a larger region. Or free buf, and it is recycled once that is safe.
 func (c *Client) CallLend(ctx context.Context, method string, req, reply []byte, buf mr.LocalMemoryRegion, a mr.Access) ([]byte, error) {
 	return c.call(ctx, &request{method: method, data: req, lends: true, region: buf, access: a}, reply)
 }

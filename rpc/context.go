@@ -21,7 +21,8 @@ func ConnFrom(ctx context.Context) *runtime.Conn {
 }
 
 // RegionFrom returns what the caller lent with [Client.CallLend], if anything.
-// The lease ends when the handler returns.
+// The lease ends when the handler returns. Any request through it that is refused
+// or fails, fails the call.
 func RegionFrom(ctx context.Context) (mr.RemoteMemoryRegion, bool) {
 	if c, ok := ctx.Value(contextKey{}).(*callContext); ok && c.region != nil {
 		return *c.region, true

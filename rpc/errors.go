@@ -20,7 +20,8 @@ var (
 
 var errClientClosed = fmt.Errorf("rpc: the client is closed: %w", runtime.ErrClosed)
 
-// RemoteError is the error that a handler returned, or its panic. A handler sets
+// RemoteError is the error that a handler returned, or the news that it panicked
+// or that a request through the lent region failed. A handler sets
 // Code by returning a RemoteError itself, wrapped or not; otherwise it is 0.
 type RemoteError struct {
 	Code    uint32

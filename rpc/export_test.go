@@ -22,8 +22,10 @@ func CallsHeld(s *Server) (n int) {
 func ConnsInLine(s *Server) (n int) {
 	s.workers.mu.Lock()
 	defer s.workers.mu.Unlock()
-	for k := s.workers.waiting.first; k != nil; k = k.next {
-		n++
+	for _, k := range []*link[serverConn]{s.workers.modest.first, s.workers.busy.first} {
+		for ; k != nil; k = k.next {
+			n++
+		}
 	}
 	return n
 }

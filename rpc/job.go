@@ -4,11 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
+	"runtime/debug"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/verbena-rdma/verbena/internal/conn"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/rpcwire"
 )
 
@@ -90,7 +94,7 @@ func (j *job) run() (crowded bool) {
 		crowded = sc.active > 0
 		sc.mu.Unlock()
 		scratch.free()
-		sc.workers.release()
+		sc.workers.release(sc)
 		if !returned {
 			sc.out.flushLater() // after runtime.Goexit nobody else would
 		}
@@ -107,6 +111,11 @@ func (j *job) invoke(scratch []byte) rpcwire.Frame {
 		start := now()
 		data, err = j.method.handler(j.ctx, j.request, scratch)
 		j.method.note(now()-start, len(data))
+	}
+	if err == nil && j.ctx.region != nil {
+		if err = conn.FirstFailure(mem.Remote(*j.ctx.region)); err != nil {
+			err = fmt.Errorf("the handler of %q returned no error, but a request through the lent region failed: %w", j.method.name, err)
+		}
 	}
 	if err != nil {
 		return j.failure(err)
@@ -131,12 +140,17 @@ func (j *job) failure(err error) rpcwire.Frame {
 	return reply
 }
 
-// crashed reports a handler that did not return. Its stack stays in the server's log.
+// crashed reports a handler that did not return. What a panic says may be
+// private, so that stays in the server's log.
 func (j *job) crashed(value any) rpcwire.Frame {
 	text := "it called runtime.Goexit"
 	if value != nil {
 		text = fmt.Sprint(value)
 	}
-	logger(j.sc.conn).Error("rpc handler panicked", zap.String("method", j.method.name), zap.String("panic", text), zap.Stack("stack"))
-	return rpcwire.Frame{Status: rpcwire.Failed, Data: fmt.Appendf(nil, "the handler of %q panicked: %s", j.method.name, text)}
+	if l := logger(j.sc.conn); l.Core().Enabled(zap.ErrorLevel) {
+		l.Error("rpc handler panicked", zap.String("method", j.method.name), zap.String("panic", text), zap.Stack("stack"))
+	} else {
+		log.Printf("rpc: the handler of %q panicked, serving %v: %q\n%s", j.method.name, j.sc.conn.Info().RemoteAddr, text, debug.Stack())
+	}
+	return rpcwire.Frame{Status: rpcwire.Failed, Data: fmt.Appendf(nil, "the handler of %q panicked; see the server's log", j.method.name)}
 }

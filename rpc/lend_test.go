@@ -112,6 +112,84 @@ func TestLateHandlerCannotTouchAnAbandonedLoan(t *testing.T) {
 	})
 }
 
+func TestCallLendFailsIfARequestThroughItsRegionDid(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		f := start(t, cfg, 0)
+		buf := testenv.Region(t, f.clientRT, make([]byte, 8))
+		fits, long := testenv.Region(t, f.serverRT, make([]byte, 8)), testenv.Region(t, f.serverRT, make([]byte, 9))
+		type use = func(context.Context, *runtime.Conn, mr.RemoteMemoryRegion) error
+		for name, c := range map[string]struct {
+			access mr.Access
+			use    use
+		}{
+			"write": {mr.Read, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error {
+				return c.Write(ctx, r, fits)
+			}},
+			"read": {mr.Write, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error { return c.Read(ctx, r, fits) }},
+			"too long": {mr.Write, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error {
+				return c.Write(ctx, r, long)
+			}},
+			"async": {mr.Read, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error {
+				_, err := c.WriteAsync(ctx, r, fits).Wait(ctx)
+				return err
+			}},
+			"atomic": {mr.Read, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error {
+				_, err := c.FetchAdd(ctx, r, 1)
+				return err
+			}},
+		} {
+			refusals := make(chan error, 1)
+			f.server.Handle(name, func(ctx context.Context, req, reply []byte) ([]byte, error) {
+				lent, _ := rpc.RegionFrom(ctx)
+				if refusals <- c.use(ctx, rpc.ConnFrom(ctx), lent); len(req) > 0 {
+					return nil, errors.New(string(req))
+				}
+				return append(reply, "done"...), nil
+			})
+			reply, err := f.client.CallLend(testenv.Context(t), name, nil, nil, buf, c.access)
+			if _, ok := errors.AsType[*rpc.RemoteError](err); !ok || reply != nil {
+				t.Fatalf("%s: got %q and error %v", name, reply, err)
+			}
+			testenv.WantText(t, err, "lent region", (<-refusals).Error())
+			_, err = f.client.CallLend(testenv.Context(t), name, []byte("its own"), nil, buf, c.access)
+			if err == nil || err.Error() != "rpc: remote error: its own" {
+				t.Errorf("%s: the handler's own error came as %v", name, err)
+			}
+		}
+	})
+}
+
+func TestSettleAfterACancelledCallLendGivesBackASliceOfAPool(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		const size = 16 << 20
+		f := start(t, cfg, 0)
+		value := testenv.Region(t, f.serverRT, bytes.Repeat([]byte{1}, size))
+		slice, err := testenv.Region(t, f.clientRT, make([]byte, size+8192)).Slice(4096, size)
+		check(t, err)
+		for range scaled(3) {
+			ctx, cancel := context.WithCancel(testenv.Context(t))
+			wrote := make(chan error, 1)
+			f.server.Handle("get", func(ctx context.Context, _, _ []byte) ([]byte, error) {
+				lent, _ := rpc.RegionFrom(ctx)
+				write := rpc.ConnFrom(ctx).WriteAsync(context.Background(), lent, value)
+				cancel()
+				_, err := write.Wait(context.Background())
+				wrote <- err
+				return nil, err
+			})
+			if _, err := f.client.CallLend(ctx, "get", nil, nil, slice, mr.Write); err != nil {
+				wantError(t, err, runtime.ErrInFlight)
+				check(t, slice.Settle(testenv.Context(t)))
+			}
+			clear(slice.Bytes())
+			check(t, <-wrote)
+			if at := bytes.IndexByte(slice.Bytes(), 1); at >= 0 {
+				t.Fatalf("byte %d was written after the slice had been given back", at)
+			}
+		}
+	})
+}
+
 // fuse is cancelled by the use that brings left to 0.
 type fuse struct {
 	context.Context

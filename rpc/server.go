@@ -9,12 +9,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/panjf2000/ants/v2"
-
 	"github.com/verbena-rdma/verbena/runtime"
 )
-
-const defaultWorkers = 1024
 
 var errServedTwice = errors.New("rpc: the server is serving this connection already")
 
@@ -22,14 +18,19 @@ var errServedTwice = errors.New("rpc: the server is serving this connection alre
 // returns the result. Both req and reply are reused afterwards: it keeps neither.
 //
 // ctx has the caller's deadline, and ends when the caller gives up, the connection
-// ends or the handler returns. An error or a panic reaches the caller as a
-// [*RemoteError], and a panic also goes to the runtime's logger.
+// ends or the handler returns. An error reaches the caller as a [*RemoteError].
+// So does the fact of a panic, but its value and stack go only to the runtime's
+// Logger, or to the standard log if that takes no errors.
 type Handler func(ctx context.Context, req, reply []byte) ([]byte, error)
 
 // ServerConfig holds a server's settings. Its zero value works.
 type ServerConfig struct {
-	// Workers is how many handlers may run at once: 1,024 if 0. When all are
-	// busy, the connections take turns.
+	// Workers is how many handlers may run at once. One is kept back for each
+	// connection that runs none, up to an eighth of them. When the rest are busy,
+	// the connections take turns.
+	//
+	// If it is 0, any connection may use 1,024, and another 1,024 are kept for
+	// those that run fewer than 8 handlers, so long polls shut no client out.
 	Workers int
 }
 
@@ -150,7 +151,7 @@ func (s *Server) finishIfIdle() {
 func (s *Server) refusal() error {
 	switch {
 	case s.cfg.Workers < 0:
-		return fmt.Errorf("rpc: ServerConfig.Workers is negative (%d); use a positive number, or 0 for %d", s.cfg.Workers, defaultWorkers)
+		return fmt.Errorf("rpc: ServerConfig.Workers is negative (%d); use a positive number, or 0 for the default", s.cfg.Workers)
 	case s.idle != nil:
 		return ErrServerClosed
 	}
@@ -188,13 +189,11 @@ func (s *Server) addConn(c *runtime.Conn) (*serverConn, error) {
 		return nil, err
 	}
 	if s.workers == nil {
-		// The pool has no limit of its own: its goroutines also read and write the connections.
-		pool, err := ants.NewPool(-1, ants.WithNonblocking(true))
+		w, err := newWorkers(s.cfg.Workers)
 		if err != nil {
 			return nil, err
 		}
-		n := cmp.Or(s.cfg.Workers, defaultWorkers)
-		s.workers, s.conns = &workers{pool: pool, size: n, free: n}, map[*runtime.Conn]*serverConn{}
+		s.workers, s.conns = w, map[*runtime.Conn]*serverConn{}
 	}
 	sc := newServerConn(s, c, limit)
 	s.conns[c] = sc

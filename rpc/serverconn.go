@@ -26,7 +26,7 @@ type serverConn struct {
 	window  int
 	in      inbox
 	out     outbox
-	line    link[serverConn] // its place among those that wait for a worker
+	seat    seat
 	ended   chan struct{}
 
 	mu      sync.Mutex
@@ -45,7 +45,7 @@ type serverConn struct {
 func newServerConn(s *Server, c *runtime.Conn, limit int) *serverConn {
 	sc := &serverConn{
 		server: s, workers: s.workers, conn: c, ended: make(chan struct{}),
-		window: max(2*min(s.workers.size, rpcwire.MaxWindow/2), rpcwire.MinWindow),
+		window: max(2*min(s.workers.shared, rpcwire.MaxWindow/2), rpcwire.MinWindow),
 		in:     inbox{conn: c}, out: outbox{conn: c, limit: limit},
 	}
 	sc.out.onRoom = sc.startQueued
@@ -71,8 +71,10 @@ func turnAway(c *runtime.Conn, why error) {
 }
 
 func (sc *serverConn) serve() error {
+	sc.workers.join()
 	sc.workers.start(sc.read)
 	<-sc.ended
+	sc.workers.leave(sc)
 
 	ctx := context.Background()
 	if !sc.drained {
@@ -135,7 +137,6 @@ func (sc *serverConn) endLocked(why error) {
 			sc.cancel(j, rpcwire.Cancelled)
 		}
 	}
-	sc.workers.leave(sc)
 	close(sc.ended)
 }
 
