@@ -8,6 +8,7 @@ package rdmatest
 import (
 	"context"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -48,7 +49,11 @@ func Pair(t testing.TB, cfg runtime.Config) (a, b End) {
 	t.Cleanup(func() {
 		t.Helper()
 		// A connection that the test broke cannot close in good order, and that is no leak.
-		_, _ = a.Runtime.Close(), b.Runtime.Close()
+		// They close together, as one may have a message for which the other has no room.
+		var closing sync.WaitGroup
+		closing.Go(func() { _ = a.Runtime.Close() })
+		_ = b.Runtime.Close()
+		closing.Wait()
 		checkLeaks(t, "a", a)
 		checkLeaks(t, "b", b)
 	})

@@ -212,3 +212,40 @@ func TestClosedRuntime(t *testing.T) {
 		wantBytes(t, kept.Bytes(), pattern(1, 100))
 	})
 }
+
+// More writes than a send queue holds, and a large message between two small ones.
+func TestCloseDeliversWhatAsyncCallsAccepted(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		const count = 500
+		ctx, src := testenv.Context(t), region(t, a.Runtime, pattern(1, 1<<20))
+		local, _, remote := share(t, b, a, make([]byte, count), mr.Write)
+		for i := range count {
+			a.Conn.WriteAsync(ctx, slice(t, remote, i, 1), slice(t, src, i, 1))
+		}
+		sizes := []int{1, src.Len(), 2}
+		for _, size := range sizes {
+			a.Conn.SendAsync(ctx, slice(t, src, 0, size))
+		}
+		check(t, a.Conn.Close())
+		for _, size := range sizes {
+			wantMessage(t, b.Conn, src.Bytes()[:size])
+		}
+		wantEOF(t, b.Conn)
+		wantBytes(t, local.Bytes(), src.Bytes()[:count])
+	})
+}
+
+func TestEndsWithNoRoomForEachOthersMessagesClose(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		cfg.MaxMemory = 128 << 10
+		a, b := rdmatest.Pair(t, cfg)
+		all := make([]byte, cfg.MaxMemory)
+		for c, src := range map[*runtime.Conn]mr.LocalMemoryRegion{a.Conn: region(t, a.Runtime, all), b.Conn: region(t, b.Runtime, all)} {
+			for _, size := range []int{100_000, 10, 20_000, 20_000, 20_000, 20_000, 20_000, 100_000} {
+				c.SendAsync(testenv.Context(t), slice(t, src, 0, size))
+			}
+		}
+		closed := inBackground(a.Conn.Close)
+		check(t, errors.Join(b.Conn.Close(), closed()))
+	})
+}

@@ -29,15 +29,18 @@ func (c *Conn) Info() Info {
 }
 
 // Done is closed when the connection has ended, and its requests and leases
-// with it. Messages that had arrived can still be received.
+// with it. Messages that had arrived can still be received, and memory claimed.
 func (c *Conn) Done() <-chan struct{} { return c.impl().Done() }
 
 // Err is nil while the connection is usable. Then it is [ErrClosed] after this
 // side's Close, [io.EOF] after the peer's, or an error that matches [ErrPeerLost].
 func (c *Conn) Err() error { return c.impl().Err() }
 
-// Close fails blocked calls with [ErrClosed], and waits, up to PeerTimeout,
-// until the peer's runtime has every message whose Send returned nil. Only then
-// does it return nil. Messages that this side has not received are dropped, as
-// are async requests that were not yet posted: their futures say so.
+// Close fails blocked calls with [ErrClosed], and waits until the peer's runtime
+// has every message that a Send or SendAsync accepted. Only then does it return
+// nil. Async writes are finished too; reads that were not yet posted fail. Messages
+// that this side has not received, and memory that it has not claimed, are dropped.
+//
+// It gives up on a peer that is silent for PeerTimeout, and on one that is slow,
+// or has no memory for a message, after 100 times that.
 func (c *Conn) Close() error { return c.impl().Close() }

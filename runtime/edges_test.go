@@ -55,24 +55,28 @@ func TestEmptyRemoteAllocationsAreLimited(t *testing.T) {
 	share(t, b, a, make([]byte, 8), mr.Read)
 }
 
-func TestCancelledRecvIntoDoesNotLiftMaxMemory(t *testing.T) {
-	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
+func TestCancelledRecvIntoWithoutMemoryLosesNothing(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
 		tight := cfg
-		tight.MaxMemory = 1 << 20
+		tight.MaxMemory = 128 << 10
 		a, b := connect(t, cfg, tight)
-		ctx, data, into := testenv.Context(t), pattern(1, 2<<20), make([]byte, 2<<20)
-		sent := inBackground(func() error { return a.Conn.SendBytes(ctx, data) })
-		_, err := b.Conn.Recv(ctx)
-		wantError(t, err, mr.ErrNoMemory)
-		release := rdmatest.Hold(t, a.Conn)
-		_, err = b.Conn.RecvInto(testenv.Within(t, 50*time.Millisecond), into)
-		wantError(t, err, context.DeadlineExceeded)
-		release()
-		_, err = b.Conn.Recv(ctx)
-		wantError(t, err, mr.ErrNoMemory)
-		_, err = b.Conn.RecvInto(ctx, into)
-		check(t, errors.Join(err, sent()))
-		wantBytes(t, into, data)
+		ctx, data := testenv.Context(t), pattern(1, 256<<10)
+		sent := inBackground(func() error {
+			return errors.Join(a.Conn.Send(ctx, region(t, a.Runtime, data[:999]), region(t, a.Runtime, data[999:])), a.Conn.SendBytes(ctx, nil))
+		})
+		for patience := time.Microsecond; ; patience += patience / 4 {
+			_, err := b.Conn.Recv(ctx)
+			wantError(t, err, mr.ErrNoMemory)
+			into := make([]byte, len(data))
+			if _, err = b.Conn.RecvInto(testenv.Within(t, patience), into); err == nil {
+				wantBytes(t, into, data)
+				break
+			}
+			wantNothingHappened(t, err, context.DeadlineExceeded)
+			clear(into) // the race detector sees it if it was kept
+		}
+		check(t, sent())
+		wantMessage(t, b.Conn, nil)
 	})
 }
 

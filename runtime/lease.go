@@ -44,8 +44,9 @@ func (c *Conn) Borrow(t mr.Token) (mr.RemoteMemoryRegion, error) {
 }
 
 // AllocRemote allocates n zeroed bytes in the peer's memory, within its
-// RemoteAllocLimit. They are freed when the region is released or the
-// connection ends, unless the peer claims them.
+// RemoteAllocLimit. To hand them over, send the region's Token: the peer can then
+// Claim them until it calls Close, even if this side releases the region or closes.
+// Release frees them only if no Token was made.
 func (c *Conn) AllocRemote(ctx context.Context, n int) (mr.RemoteMemoryRegion, error) {
 	r, err := c.impl().AllocRemote(ctx, n)
 	return mr.RemoteMemoryRegion(r), err
@@ -53,7 +54,8 @@ func (c *Conn) AllocRemote(ctx context.Context, n int) (mr.RemoteMemoryRegion, e
 
 // Claim takes the token of a region that the peer got from AllocRemote, ends its
 // lease, and returns its bytes for the caller to free. It does not keep t. If
-// ctx ends first, the bytes wait for another Claim until the connection ends.
+// ctx ends first, the bytes wait for another Claim. Claim also works after the
+// connection has ended, until this side's Close.
 func (c *Conn) Claim(ctx context.Context, t mr.Token) (mr.LocalMemoryRegion, error) {
 	r, err := c.impl().Claim(ctx, t)
 	return mr.LocalMemoryRegion(r), err

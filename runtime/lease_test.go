@@ -151,3 +151,73 @@ func TestCancelledClaimKeepsTheBytes(t *testing.T) {
 		wantBytes(t, claimed.Bytes(), pattern(1, 64))
 	})
 }
+
+func TestHandedOverMemoryStaysClaimableUntilItsOwnerCloses(t *testing.T) {
+	endings := map[string]func(*testing.T, rdmatest.End, mr.RemoteMemoryRegion){
+		"Close":   func(t *testing.T, a rdmatest.End, _ mr.RemoteMemoryRegion) { check(t, a.Conn.Close()) },
+		"Release": func(t *testing.T, _ rdmatest.End, r mr.RemoteMemoryRegion) { check(t, r.Release()) },
+	}
+	if testenv.Device() == "" {
+		endings["loss"] = func(t *testing.T, a rdmatest.End, _ mr.RemoteMemoryRegion) { rdmatest.Cut(t, a.Conn) }
+	}
+	for name, end := range endings {
+		t.Run(name, func(t *testing.T) {
+			testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+				const size = 100_000
+				cfg.RemoteAllocLimit = 2 * size
+				a, b := rdmatest.Pair(t, cfg)
+				ctx, src := testenv.Context(t), region(t, a.Runtime, pattern(1, size))
+				var remotes [2]mr.RemoteMemoryRegion
+				for i := range remotes {
+					var err error
+					remotes[i], err = a.Conn.AllocRemote(ctx, size)
+					check(t, err)
+					check(t, a.Conn.Write(ctx, remotes[i], src))
+					check(t, a.Conn.SendBytes(ctx, remotes[i].Token()))
+				}
+				check(t, a.Conn.Write(ctx, remotes[1], src)) // so the tokens have arrived
+				for _, remote := range remotes {
+					end(t, a, remote)
+				}
+				eventually(t, "the leases have ended", func() bool { return b.Runtime.Stats().Leases == 0 })
+
+				token := make([]byte, 64)
+				n, err := b.Conn.RecvInto(ctx, token)
+				check(t, err)
+				wantMessage(t, b.Conn, remotes[1].Token())
+				claimed, err := b.Conn.Claim(ctx, token[:n])
+				check(t, err)
+				wantBytes(t, claimed.Bytes(), pattern(1, size))
+				check(t, claimed.Free())
+
+				_ = b.Conn.Close()
+				_, err = b.Conn.Claim(ctx, remotes[1].Token())
+				wantError(t, err, runtime.ErrClosed)
+				eventually(t, "the unclaimed memory is freed", func() bool { return b.Runtime.Close() == nil && b.Runtime.Stats().SlabBytes == 0 })
+			})
+		})
+	}
+}
+
+func TestSettleWaitsForARevocationInFlight(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		const size = 8 << 20
+		ctx, pool := testenv.Context(t), region(t, a.Runtime, make([]byte, 2*size))
+		lent, src := slice(t, pool, size, size), region(t, b.Runtime, pattern(1, size))
+		lease, err := a.Conn.Lend(ctx, lent, mr.Write, 0)
+		check(t, err)
+		remote, err := b.Conn.Borrow(lease.Token())
+		check(t, err)
+		written := b.Conn.WriteAsync(ctx, remote, src)
+		ended := testenv.Within(t, 0)
+		if err := lease.Revoke(ended); err != nil {
+			wantError(t, err, runtime.ErrInFlight)
+		}
+		check(t, slice(t, pool, 0, size).Settle(ended))
+		check(t, lent.Settle(ctx))
+		clear(lent.Bytes())
+		_, err = written.Wait(ctx)
+		check(t, err)
+		wantBytes(t, lent.Bytes(), make([]byte, size))
+	})
+}

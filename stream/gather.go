@@ -3,7 +3,6 @@ package stream
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/internal/mem"
@@ -21,8 +20,8 @@ const (
 
 // gatherer is the bytes that Write has accepted and the peer does not have yet.
 //
-// A piece is begun only when the window has room for it, so none of them waits for
-// the peer's application. A piece fails only with the connection, which the next
+// A piece is begun only when the window has room for it, so sending it never
+// blocks. A piece fails only with the connection, which the next
 // send or Close reports.
 type gatherer struct {
 	piece     mem.Local // is being filled, unless filled is 0
@@ -106,16 +105,9 @@ func (s *stream) finish() {
 	s.finishing = false
 }
 
-// stopWriting waits for the pieces, which closing the connection would drop.
+// stopWriting hands the last piece to the connection, whose Close delivers it.
 func (s *stream) stopWriting() {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
 	s.sendPiece()
-	timeout := s.impl().Env().Config().PeerTimeout
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
-	defer cancel()
-	if s.settle(ctx, 0) != nil {
-		// An orderly end would let the peer take part of the stream for the whole.
-		s.impl().Lose(fmt.Errorf("it did not take the stream's last bytes within PeerTimeout (%v)", timeout))
-	}
 }

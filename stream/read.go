@@ -6,15 +6,17 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/mr"
 )
 
 type reader struct {
-	unread  []byte // the rest of a message, in spill or region
-	spill   []byte
-	region  mr.LocalMemoryRegion
-	greeted int   // bytes of the preamble that have arrived
-	readErr error // ends all reading
+	unread             []byte // the rest of a message, in spill or region
+	spill              []byte
+	region             mr.LocalMemoryRegion
+	parted, partedSize int   // how much has been taken of a message that comes in parts, and its size
+	greeted            int   // bytes of the preamble that have arrived
+	readErr            error // ends all reading
 }
 
 func (s *stream) Read(p []byte) (n int, err error) {
@@ -40,7 +42,11 @@ func (s *stream) read(ctx context.Context, p []byte) (int, error) {
 	if s.readErr != nil {
 		return 0, s.readErr
 	}
-	if len(s.unread) == 0 {
+	if len(s.unread) == 0 && s.parted < s.partedSize {
+		if err := s.holdPart(ctx); err != nil {
+			return 0, err
+		}
+	} else if len(s.unread) == 0 {
 		n, err := s.conn.RecvInto(ctx, p)
 		switch {
 		case errors.Is(err, io.ErrShortBuffer):
@@ -92,12 +98,32 @@ func (s *stream) hold(ctx context.Context, size int) (err error) {
 			return err
 		}
 	}
-	if size > len(s.spill) {
-		s.spill = make([]byte, min(2*size, maxPiece))
+	if size > wire.MaxEager {
+		s.parted, s.partedSize = 0, size
+		return s.holdPart(ctx)
 	}
-	n, err := s.conn.RecvInto(ctx, s.spill)
-	s.unread = s.spill[:n]
+	n, err := s.conn.RecvInto(ctx, s.spillFor(size))
+	if err == nil {
+		s.unread = s.spill[:n]
+	}
 	return err
+}
+
+// holdPart receives some more of a large message for which MaxMemory has no room.
+func (s *stream) holdPart(ctx context.Context) error {
+	part := s.spillFor(min(s.partedSize-s.parted, wire.MaxEager))
+	if err := s.impl().RecvPart(ctx, part, s.parted); err != nil {
+		return err
+	}
+	s.unread, s.parted = part, s.parted+len(part)
+	return nil
+}
+
+func (s *stream) spillFor(size int) []byte {
+	if size > len(s.spill) {
+		s.spill = make([]byte, min(2*size, wire.MaxEager))
+	}
+	return s.spill[:size]
 }
 
 func (s *stream) dropUnread() {

@@ -9,8 +9,8 @@
 // A small Write goes out at once, as one message. Large ones, and long runs of
 // small ones, are gathered into messages of up to 256 KiB, which take at most 1 MiB
 // of the runtime's MaxMemory; without that memory the stream is only slower. The
-// peer takes in 4 MiB or 1,024 messages before Write blocks, outside its MaxMemory
-// if that is used up. Bytes are copied on each side: to avoid that, use the
+// peer takes in 4 MiB or 1,024 messages before Write blocks, or less if its MaxMemory
+// is used up. Bytes are copied on each side: to avoid that, use the
 // runtime's Read and Write.
 package stream
 
@@ -35,8 +35,10 @@ var errNilConn = errors.New("stream: New needs a connection, not nil")
 // New returns a byte stream over c. It owns c's messages from now on, and closing
 // it closes c. Leases, reads and writes may still use c.
 //
-// Close waits, as that of c does, until the peer's runtime has every byte that was
-// written. CloseWrite() error, which it has too, never blocks: the peer reads
+// Close waits for the peer's runtime to have every byte that was written, but only
+// while they are moving. Otherwise it returns nil, and delivery goes on behind it:
+// [runtime.Runtime.Close] waits for that and reports a failure, so call it before
+// the process exits. CloseWrite() error, which it has too, never blocks: the peer reads
 // [io.EOF] after those bytes, and may go on writing.
 func New(c *runtime.Conn) net.Conn {
 	s := &stream{conn: c}
@@ -47,7 +49,6 @@ func New(c *runtime.Conn) net.Conn {
 		s.end(errNilConn)
 	} else {
 		s.info = c.Info()
-		s.impl().TakeInDespiteFullHeap(maxPiece)
 		s.impl().BeforeClose(sync.OnceFunc(s.stop))
 	}
 	return s
@@ -96,7 +97,7 @@ func (s *stream) Close() error {
 	if s.conn == nil {
 		return nil
 	}
-	return s.opError("close", s.conn.Close())
+	return s.opError("close", s.impl().CloseWhileMoving())
 }
 
 // stop runs before the connection closes, whoever closes it.

@@ -7,7 +7,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -198,19 +197,6 @@ func TestLossIsNotEOF(t *testing.T) {
 	})
 }
 
-func TestCloseThatCannotDeliverIsNotEOF(t *testing.T) {
-	cfg := testenv.Configs()[0]
-	cfg.MaxMemory, cfg.PeerTimeout = 1<<20, time.Second
-	x, y := rdmatest.Pair(t, cfg)
-	testenv.Region(t, y.Runtime, make([]byte, cfg.MaxMemory))
-	a := stream.New(x.Conn) // y is not a stream yet, so only its heap can take messages
-	check(t, write(a, make([]byte, 100_000)))
-	wantError(t, a.Close(), runtime.ErrPeerLost)
-	<-y.Conn.Done()
-	_, err := io.ReadAll(stream.New(y.Conn))
-	wantError(t, err, runtime.ErrPeerLost)
-}
-
 func TestGoldenBytes(t *testing.T) {
 	golden := []string{"VBS\x01", "hello", ""}
 	x, raw := rdmatest.Pair(t, testenv.Configs()[0])
@@ -261,26 +247,6 @@ func TestNilArguments(t *testing.T) {
 		}
 	}
 	check(t, errors.Join(c.Close(), l.Close()))
-}
-
-func TestReceiverWithNoMemoryTakesInAWholeWindow(t *testing.T) {
-	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
-		cfg.MaxMemory = 2 << 20
-		for _, size := range []int{1000, 20_000, 1 << 20} {
-			x, y := rdmatest.Pair(t, cfg)
-			for r, err := y.Runtime.Alloc(64 << 10); err == nil; r, err = y.Runtime.Alloc(64 << 10) {
-				t.Cleanup(func() { check(t, r.Free()) })
-			}
-			a, b := stream.New(x.Conn), stream.New(y.Conn)
-			check(t, a.SetWriteDeadline(time.Now().Add(testenv.Patience)))
-			want := testenv.Pattern(4, min(500*size, 3<<20))
-			for p := range slices.Chunk(want, size) {
-				check(t, write(a, p))
-			}
-			check(t, a.Close())
-			wantAll(t, b, want)
-		}
-	})
 }
 
 func TestWriteDoesNotWaitBehindCloseWrite(t *testing.T) {

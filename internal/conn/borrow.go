@@ -16,7 +16,6 @@ var errRevoked = fmt.Errorf("%w: it was revoked, released or freed, or it expire
 type borrower struct {
 	borrowed    map[uint64]*borrowed
 	endedLeases lease.Ended
-	draining    int // ended leases that requests still use
 }
 
 // borrowed is one of the peer's leases.
@@ -25,6 +24,8 @@ type borrowed struct {
 	number uint64
 	key    uint32
 	access mem.Access
+
+	tokenMade atomic.Bool // so memory from AllocRemote may yet be claimed
 
 	users   int // live requests
 	ended   bool
@@ -96,6 +97,7 @@ func (c *Conn) borrow(t wire.Token) (mem.Remote, error) {
 
 // Token implements mem.RemoteLease.
 func (b *borrowed) Token(addr uint64, n int) []byte {
+	b.tokenMade.Store(true)
 	return wire.Token{Access: uint8(b.access), Lender: b.conn.peerID, Lease: b.number, Addr: addr, Len: n, Key: b.key}.Encode()
 }
 
@@ -124,14 +126,15 @@ func (c *Conn) giveUp(number uint64) {
 	if !c.endedLeases.Add(number) {
 		return
 	}
-	if b := c.borrowed[number]; b != nil {
-		delete(c.borrowed, number)
-		if b.ended = true; b.users > 0 {
-			c.draining++
-			return
-		}
+	b := c.borrowed[number]
+	if b == nil {
+		c.tell(wire.Frame{Kind: wire.Released, ID: number})
+		return
 	}
-	c.tell(wire.Frame{Kind: wire.Released, ID: number})
+	delete(c.borrowed, number)
+	if b.ended = true; b.users == 0 {
+		c.drained(b)
+	}
 }
 
 // use keeps all of the leases for one request, or none.
@@ -149,6 +152,9 @@ func (c *Conn) use(leases []*borrowed) error {
 
 // drained confirms the end of a lease, whose last request has finished.
 func (c *Conn) drained(b *borrowed) {
-	c.draining--
-	c.tell(wire.Frame{Kind: wire.Released, ID: b.number})
+	f := wire.Frame{Kind: wire.Released, ID: b.number}
+	if b.tokenMade.Load() {
+		f.Verdict = wire.HandedOver
+	}
+	c.tell(f)
 }

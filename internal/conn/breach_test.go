@@ -47,6 +47,13 @@ func (m *mock) askAlloc(size int) {
 	m.expect(wire.AllocAsk)
 }
 
+func pulls(from, to uint64) func(*mock) {
+	return func(m *mock) {
+		m.ask(1)
+		m.send(wire.Frame{Kind: wire.Pull, Size: from, End: to})
+	}
+}
+
 func answersAlloc(token []byte) func(*mock) {
 	return func(m *mock) {
 		m.askAlloc(8)
@@ -128,10 +135,14 @@ var breaches = []struct {
 	}},
 
 	{"stray Grant", "not asked for", sends(wire.Frame{Kind: wire.Grant})},
-	{"drops a live message", "does not suit", func(m *mock) {
+	{"takes what it did not pull", "does not suit", func(m *mock) {
 		m.ask(1)
-		m.send(wire.Frame{Kind: wire.Grant, Verdict: wire.Dropped})
+		m.send(wire.Frame{Kind: wire.Grant, Verdict: wire.Taken})
 	}},
+	{"stray Pull", "not asked for", sends(wire.Frame{Kind: wire.Pull})},
+	{"pulls past the end", "does not have", pulls(1, largeSize+1)},
+	{"pulls backwards", "does not have", pulls(2, 1)},
+	{"stray Piece", "not pulled", sends(wire.Frame{Kind: wire.Piece, Data: []byte{1}})},
 	{"grants too many", "at once", func(m *mock) {
 		m.ask(wire.MaxParts + 1)
 		m.sendMany(wire.MaxParts+1, func(i uint64) wire.Frame { return wire.Frame{Kind: wire.Grant, ID: i} })
@@ -219,8 +230,9 @@ func FuzzFrames(f *testing.F) {
 		{chunkedAsk, {Kind: wire.Chunk, Data: []byte{1, 2}}, {Kind: wire.Abort}, {Kind: wire.Ask, Size: 8, Data: wire.Parts{}.Append(8)}},
 		{{Kind: wire.Grant, Verdict: wire.Copy}, {Kind: wire.Grant, ID: 1}, {Kind: wire.Ping, Returns: wire.Returns{Slots: 2, Messages: 1}}},
 		{{Kind: wire.AllocAsk, Size: 1 << 20}, {Kind: wire.Released, ID: 1}, {Kind: wire.AllocAsk, ID: 1, Size: 64}, {Kind: wire.Released}},
-		{{Kind: wire.Revoke}, {Kind: wire.AllocReply, Data: wire.Token{Lender: mockID, Len: 8}.Encode()}, {Kind: wire.Draining}},
+		{{Kind: wire.Revoke}, {Kind: wire.AllocReply, Data: wire.Token{Lender: mockID, Len: 8}.Encode()}, {Kind: wire.Busy}},
 		{{Kind: wire.Pack, Data: []byte{1, 0, 7, 0, 0, 2, 0, 8, 9}}, chunkedAsk, {Kind: wire.Pack, Data: []byte{0, 0}}},
+		{{Kind: wire.Pull, Size: 9, End: 4000}, {Kind: wire.Pull, ID: 1, Size: largeSize - 1, End: largeSize}, {Kind: wire.Grant, ID: 1, Verdict: wire.Taken}},
 		{{Kind: wire.Probe}, {Kind: wire.Starved, Size: 1<<32 - 1}, {Kind: wire.Revoke, ID: 1<<64 - 1}, {Kind: wire.AllocAsk, Size: 1 << 63}},
 	} {
 		var seed []byte

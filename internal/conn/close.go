@@ -13,8 +13,12 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
+
+// standstill is how long CloseWhileMoving waits for a sign of progress.
+const standstill = 200 * time.Millisecond
 
 // shutdown is the state of a connection's end.
 //
@@ -29,7 +33,8 @@ type shutdown struct {
 
 	closeSent, closeAcked bool
 	peerClosed, ackSent   bool
-	deadline              *time.Timer
+	stoppedAt             time.Duration // on the connection's pulse
+	unattended            bool          // Close returned before the end, so the runtime reports what is lost
 
 	beforeClose atomic.Pointer[func()]
 
@@ -50,6 +55,40 @@ func (c *Conn) Close() error {
 	return err
 }
 
+// CloseWhileMoving is Close that waits only while this side's requests are being
+// completed. Then it returns nil, and Env.Close waits for the rest and reports it.
+func (c *Conn) CloseWhileMoving() error {
+	c.beginClose()
+	c.member.Attend()
+	check := time.NewTimer(standstill)
+	defer check.Stop()
+	for before := c.bytesMoved(); ; check.Reset(standstill) {
+		select {
+		case <-c.done:
+			return c.Close()
+		case <-check.C:
+		}
+		moved := c.bytesMoved()
+		if moved == before && c.leaveUnattended() {
+			return nil
+		}
+		before = moved
+	}
+}
+
+func (c *Conn) bytesMoved() uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.counters.BytesSent + c.counters.BytesWritten + c.counters.BytesCopied
+}
+
+func (c *Conn) leaveUnattended() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.unattended = c.state < ended
+	return c.unattended
+}
+
 // BeforeClose makes every Close, the runtime's too, call f first. It is for a layer
 // that has accepted bytes and not yet sent them.
 func (c *Conn) BeforeClose(f func()) { c.beforeClose.Store(&f) }
@@ -66,7 +105,15 @@ func (c *Conn) beginClose() {
 	c.askedToLeave = true
 	c.stop(ErrClosed, ErrClosed)
 	c.refusal = ErrClosed
+	for _, r := range slices.Clone(c.live) {
+		// What an async call has accepted goes out, or the peer would see a gap.
+		if c.state == closing && (!r.orphan || r.op == driver.OpRead) {
+			c.withdraw(r, ErrClosed)
+		}
+	}
 	c.callAll(&c.receivers)
+	c.deliver()
+	c.releaseIfDrained()
 	for _, r := range c.live {
 		if !r.orphan && !r.signal.Fired() {
 			r.interrupted = true
@@ -85,8 +132,11 @@ func (c *Conn) finishClose() error {
 	<-c.done
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.dropUnread()
-	c.releaseIfDrained()
+	return c.undelivered()
+}
+
+// undelivered is nil unless the connection ended before the peer had every message.
+func (c *Conn) undelivered() error {
 	if c.closeAcked || !c.account.Unconfirmed() || c.loss == nil {
 		return nil
 	}
@@ -99,31 +149,24 @@ func (c *Conn) closeArrived() error {
 	}
 	c.peerClosed = true
 	c.stop(errPeerClosed, io.EOF)
+	for _, r := range slices.Clone(c.live) {
+		c.withdraw(r, errPeerClosed)
+	}
 	return nil
 }
 
-// stop refuses new calls, and fails those that have not begun.
+// stop refuses new calls, and fails those that wait for their turn.
 func (c *Conn) stop(refusal, cause error) {
 	if c.state != open {
 		return
 	}
-	c.state, c.refusal, c.cause = closing, refusal, cause
+	c.state, c.refusal, c.cause, c.stoppedAt = closing, refusal, cause, c.age
 	close(c.stopped)
 	c.callAll(&c.awaitingWindow)
 	c.callAll(&c.awaitingQueue)
 	c.refuseBinding()
 	c.refuseAllocCalls()
 	c.stopProbing()
-	if errors.Is(refusal, ErrPeerLost) {
-		return // the teardown fails the rest
-	}
-	for _, r := range slices.Clone(c.live) {
-		c.withdraw(r, refusal)
-	}
-	timeout := c.env.cfg.PeerTimeout
-	c.deadline = time.AfterFunc(timeout, func() {
-		c.Lose(fmt.Errorf("it did not finish closing within PeerTimeout (%v)", timeout))
-	})
 }
 
 func (c *Conn) advanceClose() {
@@ -160,10 +203,8 @@ func (c *Conn) end(loss error) {
 	}
 	c.stop(loss, loss)
 	c.state, c.loss = ending, loss
-	for _, t := range [...]*time.Timer{c.deadline, c.timer} {
-		if t != nil {
-			t.Stop()
-		}
+	if c.timer != nil {
+		c.timer.Stop()
 	}
 	go c.teardown()
 }
@@ -226,6 +267,7 @@ func hangUp(sock net.Conn) {
 func (c *Conn) settle(leases []*Lease) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.endPull(errPullBroken)
 	inOrder := !c.dropIncomplete() && c.peerClosed
 	if !errors.Is(c.cause, ErrClosed) || !c.askedToLeave {
 		if c.cause = c.loss; inOrder {
@@ -235,13 +277,16 @@ func (c *Conn) settle(leases []*Lease) {
 	for len(c.live) > 0 {
 		c.finish(c.live[0], cmp.Or(c.loss, c.refusal))
 	}
+	c.keepUnreleased()
 	for _, l := range leases {
 		c.endLease(l)
 	}
-	c.dropClaims()
 	c.outbound, c.lender, c.borrower = outbound{}, lender{}, borrower{}
 	c.state = ended
 	c.logEnd(inOrder)
+	if c.unattended {
+		c.env.noteUndelivered(c.undelivered())
+	}
 	c.callAll(&c.receivers)
 	c.releaseIfDrained()
 	close(c.done)
@@ -258,10 +303,17 @@ func (c *Conn) logEnd(inOrder bool) {
 	}
 }
 
-// releaseIfDrained frees the slots of a connection that has ended, once no
-// message is left to be received.
+// releaseIfDrained frees what a connection that has ended still has, once nothing
+// is left to be received or claimed, or Close has been called.
 func (c *Conn) releaseIfDrained() {
-	if c.state == ended && !c.released && !c.holdsMessages() {
+	if c.state != ended || c.released {
+		return
+	}
+	if c.askedToLeave {
+		c.dropUnread()
+		c.dropClaims()
+	}
+	if !c.holdsMessages() && len(c.claimable) == 0 {
 		c.released = true
 		c.ring.close()
 		c.env.forget(c)

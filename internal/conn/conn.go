@@ -237,6 +237,9 @@ func (c *Conn) pump() {
 	if c.copying.first != nil {
 		c.postChunks()
 	}
+	if c.supplying.left > 0 {
+		c.postPieces()
+	}
 	if c.granted.Len() > 0 {
 		c.postParts()
 	}

@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"slices"
@@ -76,6 +77,8 @@ type Env struct {
 	retired []*Device // failed, and no longer given to new connections
 	conns   map[*Conn]struct{}
 	past    Counters // of connections that are gone
+
+	undelivered error // the first loss of messages that no Close of a connection could report
 }
 
 // NewEnv opens no device yet.
@@ -113,6 +116,12 @@ func (e *Env) forget(c *Conn) {
 	defer e.mu.Unlock()
 	delete(e.conns, c)
 	e.past.add(&c.counters)
+}
+
+func (e *Env) noteUndelivered(err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.undelivered = cmp.Or(e.undelivered, err)
 }
 
 func (e *Env) snapshot() ([]*Conn, Counters) {
@@ -154,17 +163,16 @@ func (e *Env) Close() error {
 		report[i] = c.Err() == nil
 		c.beginClose()
 	}
-	var undelivered error
 	for i, c := range conns {
-		if err := c.finishClose(); report[i] && undelivered == nil {
-			undelivered = err
+		if err := c.finishClose(); report[i] {
+			e.noteUndelivered(err)
 		}
 	}
 	e.poller.Close()
 	e.mu.Lock()
 	devices := slices.AppendSeq(e.retired, maps.Values(e.devices))
+	errs := []error{e.undelivered}
 	e.mu.Unlock()
-	errs := []error{undelivered}
 	for _, d := range devices {
 		errs = append(errs, d.close())
 	}

@@ -59,12 +59,16 @@ func (c *Conn) controlArrived(f *wire.Frame) error {
 		c.abortArrived(f.ID)
 	case wire.Chunk:
 		return c.chunkArrived(f)
-	case wire.Draining:
-		c.revokeStall = 0
+	case wire.Pull:
+		return c.pullArrived(f)
+	case wire.Piece:
+		return c.pieceArrived(f)
+	case wire.Busy:
+		c.stall = 0
 	case wire.Revoke:
 		return c.revokeArrived(f.ID)
 	case wire.Released:
-		c.releasedArrived(f.ID)
+		c.releasedArrived(f.ID, f.Verdict)
 	case wire.AllocAsk:
 		return c.allocAskArrived(f)
 	case wire.AllocReply:

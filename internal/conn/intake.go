@@ -42,7 +42,7 @@ type inbound struct {
 	filling      fifo.Queue[filling]
 	partsPosted  int
 	keyHold      mem.Use
-	maxLoan      int // the largest message that the reserve takes in unasked
+	pulling      pulling
 	receivers    requestList
 	idleReceiver *request // spares a lone receiver the cache of requests
 	askedToLeave bool     // by Close: what is unread is dropped
@@ -63,7 +63,6 @@ type message struct {
 	region  mem.Local
 	id      uint64
 	pending bool // its bytes are still arriving
-	onLoan  bool // its memory is the reserve's, and cannot be given to the application
 }
 
 var errTookControlSlots = errors.New("its messages took the slots that are kept for control")
@@ -153,6 +152,10 @@ func (c *Conn) holdsMessages() bool { return c.whole > 0 || c.inbox.Len() > 0 }
 
 // deliver moves messages on, and wakes a receiver if there is one for it.
 func (c *Conn) deliver() {
+	if c.askedToLeave {
+		c.dropBacklog()
+		return
+	}
 	if c.asksHeld > 0 {
 		c.takeIn()
 	}
@@ -169,43 +172,28 @@ func (c *Conn) receivable() bool {
 	if c.inbox.Len() > 0 {
 		return !c.inbox.At(0).pending
 	}
-	return c.whole > 0 && (c.state < ending || c.backlog.At(0).kind != wire.Ask)
+	return c.whole > 0 && !c.isPulling() && (c.state < ending || c.backlog.At(0).kind != wire.Ask)
 }
 
 // takeIn frees slots by giving their messages memory, strictly in order, so
 // that a later message never takes the memory that an earlier one needs.
 func (c *Conn) takeIn() {
-	for c.whole > 0 && c.state < ending && (c.asksHeld > 0 || c.backlog.Len() > slotsKept) {
+	for c.whole > 0 && c.state < ending && !c.isPulling() && (c.asksHeld > 0 || c.backlog.Len() > slotsKept) {
 		head := c.backlog.At(0)
 		if head.kind == wire.Ask && !c.canGrant(head) {
 			return
 		}
-		err := c.takeOne(c.env.Heap)
-		if err != nil && head.size <= c.maxLoan {
-			err = c.takeOne(c.env.reserve)
-		}
-		if err != nil {
+		if c.takeOne() != nil {
 			c.catchUpIn(memoryRetryDelay)
 			return
 		}
 	}
 }
 
-// TakeInDespiteFullHeap has the reserve hold messages of up to size bytes for
-// which the heap has no room, so that whatever the window admits is delivered
-// without the application's help. The window bounds what that takes.
-func (c *Conn) TakeInDespiteFullHeap(size int) {
-	c.mu.Lock()
-	defer c.unlock()
-	c.maxLoan = size
-	c.deliver()
-	c.pump()
-}
-
 // takeOne moves the backlog's first message to the inbox.
-func (c *Conn) takeOne(from *mem.Allocator) error {
+func (c *Conn) takeOne() error {
 	head := c.backlog.At(0)
-	region, err := from.AllocInternal(head.size)
+	region, err := c.env.Heap.AllocInternal(head.size)
 	if err != nil {
 		return err
 	}
@@ -215,7 +203,6 @@ func (c *Conn) takeOne(from *mem.Allocator) error {
 		c.copyFromSlots(region.Bytes())
 		c.inbox.Push(message{region: region})
 	}
-	c.inbox.At(c.inbox.Len() - 1).onLoan = from != c.env.Heap
 	return nil
 }
 
@@ -241,6 +228,21 @@ func (c *Conn) copyFromSlots(dst []byte) {
 			return
 		}
 		f = c.backlog.At(0)
+	}
+}
+
+// dropBacklog keeps messages that nobody will receive from holding up the peer's Close.
+func (c *Conn) dropBacklog() {
+	for c.whole > 0 && c.state < ending {
+		if c.backlog.At(0).kind == wire.Ask {
+			c.answerAsk(0, wire.Dropped)
+			continue
+		}
+		c.whole -= max(c.backlog.At(0).packed, 1)
+		c.spare = append(c.spare, c.backlog.Pop().slot)
+		for c.backlog.Len() > 0 && c.backlog.At(0).kind == wire.More {
+			c.spare = append(c.spare, c.backlog.Pop().slot)
+		}
 	}
 }
 

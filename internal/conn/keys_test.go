@@ -92,37 +92,6 @@ func TestKeysReachOnlyTheirLease(t *testing.T) {
 	}
 }
 
-func TestLivePeerCannotKeepARevokedLease(t *testing.T) {
-	t.Parallel()
-	for name, c := range map[string]struct {
-		heartbeats     []wire.Frame
-		timeout, least time.Duration
-	}{
-		"ignores it":    {[]wire.Frame{{Kind: wire.Ping}}, time.Second, time.Second},
-		"makes excuses": {[]wire.Frame{{Kind: wire.Starved, Size: 60_000}, {Kind: wire.Draining}}, 250 * time.Millisecond, 2500 * time.Millisecond},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			e := newEnv(t, c.timeout)
-			m, region := newMock(t, e), alloc(t, e, 64, 1)
-			m.send(c.heartbeats...)
-			l, _ := lendTo(t, m.conn, region, mem.Write)
-			start := time.Now()
-			check(t, region.Free())
-			m.until("the connection's end", func() bool {
-				m.send(c.heartbeats...)
-				time.Sleep(5 * time.Millisecond)
-				return false
-			})
-			m.wantLost("revoked lease")
-			check(t, region.Settle(patient(t)))
-			if took := time.Since(start); took < c.least*3/4 || took > 8*c.least || !isClosed(l.Done()) {
-				t.Fatalf("it was given %v, not %v", took, c.least)
-			}
-		})
-	}
-}
-
 func TestStarvedPeerGetsGraceUntilItIsCalm(t *testing.T) {
 	const timeout = 300 * time.Millisecond
 	t.Parallel()

@@ -194,17 +194,17 @@ func (c *Conn) revoke(l *Lease) {
 	c.tell(wire.Frame{Kind: wire.Revoke, ID: l.token.Lease})
 }
 
-func (c *Conn) releasedArrived(number uint64) {
+func (c *Conn) releasedArrived(number uint64, why wire.Verdict) {
 	l := c.lent[number]
 	if l == nil {
 		return
 	}
 	if l.state == revoking {
-		c.revokeStall = 0
+		c.stall = 0
 	}
 	delete(c.lent, number)
 	if l.remote != nil {
-		c.remoteReleased(l.remote)
+		c.remoteReleased(l, why)
 	}
 	c.retireKey(l)
 	for c.revoking.Len() > 0 && (*c.revoking.At(0)).state != revoking {

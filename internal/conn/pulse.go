@@ -3,18 +3,18 @@ package conn
 import (
 	"errors"
 	"fmt"
-	"runtime"
 	"sync/atomic"
 	"time"
 
-	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
 const (
 	beatsPerTimeout = 8
-	// A borrower whose own requests are slow may put off a revocation this many times PeerTimeout.
-	maxRevokeTimeouts = 10
+	// However busy a peer is, it gets only this many times PeerTimeout to give back a lease or to close.
+	maxTimeouts = 100
+	// Heartbeats and their acknowledgements put less than this on a link in one PeerTimeout.
+	busyLinkBytes = 4 << 10
 )
 
 // pulse is what the watchdog knows of a connection. Its clock counts only the
@@ -23,13 +23,15 @@ const (
 type pulse struct {
 	heard, spoke bool // since the last tick
 	linkBytes    uint64
-	streamed     bool // the link is read and written by goroutines of its own
+	busyAt       uint64 // linkBytes when they last counted as work
+	busy         bool   // since the last Busy frame
+	streamed     bool   // the link is read and written by goroutines of its own
 
 	age         time.Duration
 	silence     time.Duration
 	quiet       time.Duration
-	sinceNotice time.Duration // that revoked leases are still draining
-	revokeStall time.Duration
+	sinceNotice time.Duration // that this side is busy
+	stall       time.Duration // of a revocation or a Close, with neither side busy
 
 	grace, peerGrace time.Duration // what each side last asked for, being starved of processors
 
@@ -54,14 +56,13 @@ func (c *Conn) endTick() {
 
 // tick sends a heartbeat if one is due, and ends the connection of a silent peer.
 // It sends without allocating, which could wait for a starved garbage collector.
-func (c *Conn) tick(elapsed, period, grace time.Duration, gauge *engine.Gauge) {
-	timeout := c.env.cfg.PeerTimeout
+func (c *Conn) tick(elapsed, period, grace time.Duration) {
 	if !c.beginTick() {
 		return
 	}
 	c.announceGrace(grace)
 	c.listen()
-	if worried := max(c.silence, c.revokeStall) > c.pace/4; worried {
+	if worried := max(c.silence, c.stall) > c.pace/4; worried {
 		// Whoever should be polling may be waiting for a processor. The poll can
 		// stall on another connection's lock, so it is not part of this one's tick.
 		c.pump()
@@ -70,31 +71,44 @@ func (c *Conn) tick(elapsed, period, grace time.Duration, gauge *engine.Gauge) {
 		if !c.beginTick() {
 			return
 		}
-		if !polled || c.streamed && gauge.Runnable() > 4*runtime.GOMAXPROCS(0) {
+		if !polled {
 			elapsed /= 8
 		}
 	}
 	c.age += elapsed
 	c.silence += elapsed
+	c.stall += elapsed
 	c.listen()
-	if c.revokeStall += elapsed; c.revoking.Len() == 0 {
-		c.revokeStall = 0
-	}
-
-	// The last sign of life was noted up to a tick late, and so is its absence.
-	switch limit := max(timeout, timeout+max(c.grace, c.peerGrace)) - 3*period; { // the sum may overflow
-	case c.silence >= limit:
-		c.lose(fmt.Errorf("nothing came from it for PeerTimeout (%v): it is frozen, or the path is cut", timeout))
-	case c.revokeStall >= limit+3*period,
-		c.revoking.Len() > 0 && (c.age-(*c.revoking.At(0)).revokedAt)/maxRevokeTimeouts >= timeout:
-		c.lose(errors.New("it did not give back a revoked lease in time"))
-	default:
+	if err := c.overdue(period); err != nil {
+		c.lose(err)
+	} else {
 		c.beat(period)
 	}
 	c.endTick()
 }
 
-// listen counts any inbound progress as life.
+// overdue says why the peer must be given up, if it must.
+func (c *Conn) overdue(period time.Duration) error {
+	timeout := c.env.cfg.PeerTimeout
+	// A pause may begin just before a heartbeat is due, and either side's tick may
+	// add a period. A loss still takes under 1.25 timeouts.
+	allowance := c.pace/beatsPerTimeout + 2*period + max(c.grace, c.peerGrace)
+	late := func(since time.Duration) bool {
+		return c.stall-allowance >= timeout || (c.age-since)/maxTimeouts >= timeout
+	}
+	switch {
+	case c.silence-allowance >= timeout:
+		return fmt.Errorf("nothing came from it for PeerTimeout (%v): it is frozen, or the path is cut", timeout)
+	case c.revoking.Len() > 0 && late((*c.revoking.At(0)).revokedAt):
+		return errors.New("it did not give back a revoked lease in time")
+	case c.state == closing && late(c.stoppedAt):
+		return fmt.Errorf("it did not finish closing: it may pause for PeerTimeout (%v), and take %d times that in all", timeout, maxTimeouts)
+	}
+	return nil
+}
+
+// listen counts any inbound progress as life. It also notes work under way, behind
+// which a Revoke, a Close or their answer may be waiting on a slow link.
 func (c *Conn) listen() {
 	if c.link != nil {
 		if n := c.link.Received(); n != c.linkBytes {
@@ -104,18 +118,24 @@ func (c *Conn) listen() {
 	if c.heard {
 		c.heard, c.silence = false, 0
 	}
+	if len(c.live) > 0 || c.filling.Len() > 0 || c.linkBytes-c.busyAt >= busyLinkBytes {
+		c.busy, c.busyAt, c.stall = true, c.linkBytes, 0
+	} else if c.revoking.Len() == 0 && c.state == open {
+		c.stall = 0
+	}
 }
 
+// beat keeps the gaps between this side's frames within an eighth of the pace.
 func (c *Conn) beat(period time.Duration) {
 	interval := c.pace / beatsPerTimeout
 	if c.quiet += period; c.spoke {
-		c.quiet = 0
+		c.quiet = period // it may have been just after the last tick
 	}
-	if c.sinceNotice += period; c.draining > 0 && c.sinceNotice >= interval && c.control.Len() == 0 {
-		c.sinceNotice = 0
-		c.tell(wire.Frame{Kind: wire.Draining})
+	if c.sinceNotice += period; c.busy && c.sinceNotice >= interval && c.control.Len() == 0 {
+		c.sinceNotice, c.busy = 0, false
+		c.tell(wire.Frame{Kind: wire.Busy})
 	}
-	if c.quiet >= interval {
+	if c.quiet+period > interval {
 		c.quiet, c.pingDue = 0, true
 	}
 	c.pump()

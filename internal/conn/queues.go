@@ -33,6 +33,8 @@ type outbound struct {
 	copying  requestList
 	granted  fifo.Queue[ask]
 	partsOut fifo.Queue[*request] // nil for an empty part or the probe
+
+	supplying supplying
 }
 
 // requestList is a queue that a cancelled request can leave from anywhere.

@@ -2,6 +2,7 @@ package conn
 
 import (
 	"context"
+	"errors"
 	"io"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
@@ -18,13 +19,10 @@ func (c *Conn) Recv(ctx context.Context) (mem.Local, error) {
 	for {
 		err := c.awaitMessage(ctx)
 		if err == nil && c.inbox.Len() == 0 {
-			if err = c.takeOne(c.env.Heap); err == nil {
+			if err = c.takeOne(); err == nil {
 				c.pump() // it may have been an Ask, whose Grant is now due
 				continue
 			}
-		}
-		if err == nil && c.inbox.At(0).onLoan {
-			err = c.moveToHeap(c.inbox.At(0))
 		}
 		var region mem.Local
 		if err == nil {
@@ -39,17 +37,6 @@ func (c *Conn) Recv(ctx context.Context) (mem.Local, error) {
 	}
 }
 
-// moveToHeap takes over a message that the reserve had made room for.
-func (c *Conn) moveToHeap(m *message) error {
-	region, err := c.env.Heap.AllocInternal(m.region.Len())
-	if err != nil {
-		return err
-	}
-	c.counters.BytesCopied += uint64(copy(region.Bytes(), m.region.Bytes()))
-	m.region, region, m.onLoan = region, m.region, false
-	return region.Free()
-}
-
 // RecvInto copies the next message to p. If that is too small, it returns the
 // size and leaves the message.
 func (c *Conn) RecvInto(ctx context.Context, p []byte) (size int, err error) {
@@ -57,7 +44,7 @@ func (c *Conn) RecvInto(ctx context.Context, p []byte) (size int, err error) {
 		return 0, err
 	}
 	c.mu.Lock()
-	for err == nil {
+	for taken := false; err == nil && !taken; {
 		if err = c.awaitMessage(ctx); err != nil {
 			break
 		}
@@ -75,18 +62,54 @@ func (c *Conn) RecvInto(ctx context.Context, p []byte) (size int, err error) {
 		case c.backlog.At(0).kind != wire.Ask:
 			c.copyFromSlots(p[:size])
 			c.received(size)
-			c.leaveRecv()
-			return size, nil
+			taken = true
+		default:
+			taken, err = c.fetch(ctx, p[:size], 0)
 		}
-		// The caller brought memory of its own, so a full heap must not stop it. The
-		// reserve lends for one message at a time, since the inbox is empty.
-		if err = c.takeOne(c.env.Heap); err != nil {
-			err = c.takeOne(c.env.reserve)
-		}
-		c.pump()
 	}
-	c.leaveRecv()
-	return 0, err
+	if c.leaveRecv(); err != nil {
+		return 0, err
+	}
+	return size, nil
+}
+
+// RecvPart fills p from offset in the next message, and takes the message if that
+// is the end of it. It is for a lone receiver that knows the message to be larger
+// than wire.MaxEager, and has no room for all of it.
+func (c *Conn) RecvPart(ctx context.Context, p []byte, offset int) (err error) {
+	c.mu.Lock()
+	defer c.leaveRecv()
+	for filled := false; err == nil && !filled; {
+		switch err = c.awaitMessage(ctx); {
+		case err != nil:
+		case c.nextSize() < max(offset+len(p), wire.MaxEager+1):
+			err = errors.New("verbena: the peer withdrew a message that was partly received")
+		case c.inbox.Len() == 0:
+			filled, err = c.fetch(ctx, p, offset)
+		default:
+			region := c.inbox.At(0).region
+			c.counters.BytesCopied += uint64(copy(p, region.Bytes()[offset:]))
+			if filled = true; offset+len(p) == region.Len() {
+				c.inbox.Drop()
+				c.received(region.Len())
+				err = region.Free()
+			}
+		}
+	}
+	return err
+}
+
+// fetch grants the Ask at the head of the backlog if there is memory for that, and
+// otherwise pulls. It reports whether p is filled.
+func (c *Conn) fetch(ctx context.Context, p []byte, offset int) (filled bool, err error) {
+	if c.takeOne() == nil {
+		c.pump()
+		return false, nil
+	}
+	if err = c.pull(ctx, p, offset); errors.Is(err, errPullBroken) {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 func (c *Conn) nextSize() int {

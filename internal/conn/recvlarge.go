@@ -23,11 +23,7 @@ func (c *Conn) canGrant(f *heldFrame) bool {
 // grant answers the Ask at the head of the backlog. The region is nobody's
 // until it leaves the inbox, so the posted receives need no hold on it.
 func (c *Conn) grant(region mem.Local) {
-	f := c.backlog.Pop()
-	c.spare = append(c.spare, f.slot)
-	c.whole--
-	c.asksHeld--
-
+	f := c.backlog.At(0)
 	parts, verdict := wire.Parts(f.data), wire.Direct
 	key, err := c.keyOf(region)
 	if err != nil || parts.Len() == 0 {
@@ -41,7 +37,7 @@ func (c *Conn) grant(region mem.Local) {
 	c.partsPosted += parts.Len()
 	c.inbox.Push(message{region: region, id: f.id, pending: true})
 	c.filling.Push(filling{id: f.id, bytes: region.Bytes(), parts: parts.Len()})
-	c.tell(wire.Frame{Kind: wire.Grant, ID: f.id, Verdict: verdict})
+	c.answerAsk(0, verdict)
 }
 
 func (c *Conn) keyOf(region mem.Local) (uint32, error) {
@@ -111,11 +107,19 @@ func (c *Conn) abortArrived(id uint64) {
 		return
 	}
 	if i := c.backlog.Index(func(f *heldFrame) bool { return f.kind == wire.Ask && f.id == id }); i >= 0 {
-		f := c.backlog.Remove(i)
-		c.spare = append(c.spare, f.slot)
-		c.whole--
-		c.asksHeld--
-		c.account.Consume(f.size)
-		c.tell(wire.Frame{Kind: wire.Grant, ID: id, Verdict: wire.Dropped})
+		c.account.Consume(c.answerAsk(i, wire.Dropped))
 	}
+}
+
+// answerAsk is done with the Ask at i in the backlog, and returns its message's size.
+func (c *Conn) answerAsk(i int, verdict wire.Verdict) int {
+	if i == 0 {
+		c.endPull(errPullBroken)
+	}
+	f := c.backlog.Remove(i)
+	c.spare = append(c.spare, f.slot)
+	c.whole--
+	c.asksHeld--
+	c.tell(wire.Frame{Kind: wire.Grant, ID: f.id, Verdict: verdict})
+	return f.size
 }

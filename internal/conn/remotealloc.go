@@ -25,9 +25,9 @@ type remoteAllocs struct {
 	allocsServing int
 	peerAllocs    int
 	peerHolds     int64
-	peerReleased  int64        // of that, what is free once its keys are destroyed
-	allocsWaiting []wire.Frame // for that
-	claimed       map[uint64]*Lease
+	peerReleased  int64             // of that, what is free once its keys are destroyed
+	allocsWaiting []wire.Frame      // for that
+	claimable     map[uint64]*Lease // those whose memory outlives them
 }
 
 type allocCall struct {
@@ -43,7 +43,7 @@ func (a *allocCall) Abandon() { a.abandoned = true }
 // remoteAlloc is memory that the peer allocated here.
 type remoteAlloc struct {
 	region   mem.Local
-	kept     bool // a Claim has begun: the memory outlives the lease
+	kept     bool // in claimable
 	claimers int
 	released bool // counted in peerReleased
 	gone     bool // freed, or handed to the application
@@ -194,12 +194,31 @@ func (c *Conn) freeRemote(a *remoteAlloc) {
 	}
 }
 
-// remoteReleased lets the peer ask for the bytes again at once, as it cannot
-// know when their key has been destroyed.
-func (c *Conn) remoteReleased(a *remoteAlloc) {
-	if !a.kept {
+// remoteReleased lets the peer ask at once for bytes that it did not hand over, as
+// it cannot know when their key has been destroyed.
+func (c *Conn) remoteReleased(l *Lease, why wire.Verdict) {
+	if a := l.remote; why == wire.HandedOver {
+		c.keepForClaim(l)
+	} else if !a.kept {
 		a.released = true
 		c.peerReleased += int64(a.region.Len())
+	}
+}
+
+func (c *Conn) keepForClaim(l *Lease) {
+	if c.claimable == nil {
+		c.claimable = map[uint64]*Lease{}
+	}
+	c.claimable[l.token.Lease], l.remote.kept = l, true
+}
+
+// keepUnreleased keeps the peer's allocations beyond the connection's end, since
+// their tokens may be in messages that wait to be received.
+func (c *Conn) keepUnreleased() {
+	for _, l := range c.lent {
+		if l.remote != nil {
+			c.keepForClaim(l)
+		}
 	}
 }
 
@@ -218,19 +237,19 @@ func (c *Conn) remoteLeaseEnded(l *Lease) {
 	}
 }
 
-// dropClaims frees the memory of claims that were given up, when the connection ends.
+// dropClaims frees what nobody is claiming, once the connection has ended.
 func (c *Conn) dropClaims() {
-	for _, l := range c.claimed {
+	for _, l := range c.claimable {
 		if l.remote.claimers == 0 {
 			c.freeRemote(l.remote)
 		}
 	}
-	c.claimed = nil
+	c.claimable = nil
 }
 
 // Claim ends the lease of memory that the peer allocated, and returns the bytes
 // that the token names, for the caller to free. If ctx ends first, the bytes are
-// kept for another Claim until the connection ends.
+// kept for another Claim until Close.
 func (c *Conn) Claim(ctx context.Context, token []byte) (mem.Local, error) {
 	if err := ctx.Err(); err != nil {
 		return mem.Local{}, err
@@ -257,7 +276,8 @@ func (c *Conn) Claim(ctx context.Context, token []byte) (mem.Local, error) {
 	}
 	a.gone = true
 	c.refundPeer(a.region.Len())
-	delete(c.claimed, t.Lease)
+	delete(c.claimable, t.Lease)
+	c.releaseIfDrained()
 	region.Adopt()
 	return region, nil
 }
@@ -267,13 +287,13 @@ var errClaimed = fmt.Errorf("%w: its memory was released or claimed already", me
 func (c *Conn) beginClaim(t wire.Token) (*Lease, mem.Local, error) {
 	c.mu.Lock()
 	defer c.unlock()
-	l := c.claimed[t.Lease]
+	l := c.claimable[t.Lease]
 	if l == nil {
 		l = c.lent[t.Lease]
 	}
 	switch {
-	case l == nil && c.refusal != nil:
-		return nil, mem.Local{}, c.refusal
+	case c.askedToLeave:
+		return nil, mem.Local{}, ErrClosed
 	case l == nil:
 		return nil, mem.Local{}, errClaimed
 	case l.remote == nil:
@@ -283,11 +303,7 @@ func (c *Conn) beginClaim(t wire.Token) (*Lease, mem.Local, error) {
 	if err != nil {
 		return nil, mem.Local{}, fmt.Errorf("%w: it names bytes outside its lease", mem.ErrBadToken)
 	}
-	if c.claimed == nil {
-		c.claimed = map[uint64]*Lease{}
-	}
-	c.claimed[t.Lease] = l
-	l.remote.kept = true
+	c.keepForClaim(l)
 	l.remote.claimers++
 	c.revoke(l)
 	c.pump()

@@ -39,7 +39,7 @@ type request struct {
 	segments []segment
 	cursor   cursor
 	sources  [][]byte // of a message that is copied into frames
-	source   int
+	source   cursor
 	leases   []*borrowed
 	landings []*rdma.MR
 	outcome
@@ -73,7 +73,7 @@ func (c *Conn) newRequest(op driver.Opcode) *request {
 	if r == nil {
 		r, _ = requestPool.Get().(*request)
 	}
-	r.op, r.stage, r.size, r.cursor, r.source, r.outcome = op, fresh, 0, cursor{}, 0, outcome{}
+	r.op, r.stage, r.size, r.cursor, r.source, r.outcome = op, fresh, 0, cursor{}, cursor{}, outcome{}
 	r.signal.Reset()
 	r.signal.OneSided = op != driver.OpSend && c.link == nil
 	return r
@@ -196,6 +196,7 @@ func (c *Conn) await(ctx context.Context, r *request) (result uint64, err error)
 		inFlight := r.stage != finished && !c.withdraw(r, err)
 		if inFlight {
 			r.Abandon()
+			r.keepOwnCopy()
 			r.orphan = true
 		}
 		c.pump()
@@ -224,6 +225,9 @@ func (c *Conn) withdraw(r *request, err error) bool {
 			c.account.Refund(r.size)
 		}
 	case asked, copying:
+		if c.mayBeTaken(r) {
+			return false
+		}
 		c.abortAsk(r)
 	default:
 		return false

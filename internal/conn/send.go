@@ -254,12 +254,21 @@ func (c *Conn) postEager(r *request) bool {
 
 // copyOut fills dst with the message's next bytes.
 func (r *request) copyOut(dst []byte) {
-	for len(dst) > 0 {
-		src := &r.sources[r.source]
-		n := copy(dst, *src)
-		dst, *src = dst[n:], (*src)[n:]
-		if len(*src) == 0 {
-			r.source++
+	for at := &r.source; len(dst) > 0; {
+		src := r.sources[at.segment]
+		n := copy(dst, src[at.offset:])
+		dst = dst[n:]
+		if at.offset += n; at.offset == len(src) {
+			*at = cursor{segment: at.segment + 1}
 		}
 	}
+}
+
+// seek has copyOut go on from offset.
+func (r *request) seek(offset int) {
+	i := 0
+	for ; i < len(r.sources) && offset >= len(r.sources[i]); i++ {
+		offset -= len(r.sources[i])
+	}
+	r.source = cursor{i, offset}
 }

@@ -40,7 +40,7 @@ func (c *Conn) prepareParts(r *request) (copied int) {
 	if err == nil && r.size <= wire.MaxParts*wire.MaxPartSize {
 		r.copyOut(u.Bytes())
 		clear(r.sources)
-		r.sources, r.source = append(r.sources[:0], u.Bytes()), 0
+		r.sources, r.source = append(r.sources[:0], u.Bytes()), cursor{}
 		r.segments = append(r.segments, segment{addr: region.Addr(), len: r.size, key: key})
 		return r.size
 	}
@@ -99,6 +99,7 @@ func (c *Conn) findAsk(id uint64) int { return c.asks.Index(func(a *ask) bool { 
 func (c *Conn) abortAsk(r *request) {
 	if r.stage == asked {
 		c.asks.At(c.findAsk(r.askID)).request = nil
+		c.stopSupplying(r)
 	}
 	c.tell(wire.Frame{Kind: wire.Abort, ID: r.askID})
 }
@@ -109,11 +110,15 @@ func (c *Conn) grantArrived(f *wire.Frame) error {
 		return fmt.Errorf("it granted message %d, which was not asked for", f.ID)
 	}
 	a := *c.asks.At(i)
-	if f.Verdict == wire.Direct && a.parts == 0 || f.Verdict == wire.Dropped && a.request != nil {
+	if f.Verdict == wire.Direct && a.parts == 0 || f.Verdict == wire.Taken && (a.request == nil || !c.mayBeTaken(a.request)) {
 		return fmt.Errorf("its answer %d does not suit message %d", f.Verdict, f.ID)
 	}
 	c.asks.Remove(i)
-	switch r := a.request; {
+	r := a.request
+	if r != nil {
+		c.stopSupplying(r)
+	}
+	switch {
 	case f.Verdict == wire.Direct:
 		if c.granted.Len() == wire.MaxParts {
 			return fmt.Errorf("it granted more than %d messages at once", wire.MaxParts)
@@ -124,7 +129,12 @@ func (c *Conn) grantArrived(f *wire.Frame) error {
 			r.stage, r.posted = committed, a.parts
 		}
 		c.granted.Push(a)
-	case r != nil:
+	case r == nil:
+	case f.Verdict == wire.Taken:
+		c.finish(r, nil)
+	case f.Verdict == wire.Dropped:
+		c.finish(r, errPeerClosed)
+	default:
 		r.stage = copying
 		c.copying.push(r)
 	}

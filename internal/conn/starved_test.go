@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
@@ -24,11 +23,10 @@ func TestNoticeOfStarvationAllocatesNothing(t *testing.T) {
 	fewest := ^uint64(0) // other goroutines may allocate meanwhile
 	for range 5 {
 		m := newMock(t, newEnv(t, time.Hour))
-		var gauge engine.Gauge
 		runtime.GC()
 		runtime.GC() // the second empties every pool
 		before := mallocs()
-		m.conn.tick(0, time.Hour/beatsPerTimeout, time.Second, &gauge)
+		m.conn.tick(0, time.Hour/beatsPerTimeout, time.Second)
 		fewest = min(fewest, mallocs()-before)
 		m.until("the notice", func() bool { return len(m.frames) > 0 })
 		if f := m.frames[0]; f.Kind != wire.Starved || f.Size != 1000 {
@@ -54,11 +52,11 @@ func TestPollThatStallsSilencesNoConnection(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // so that the tick polls before the keeper can
 	e := newEnv(t, time.Hour)
 	stalled, healthy := newMock(t, e), newMock(t, e)
-	tick := func(grace time.Duration) { healthy.conn.tick(0, time.Minute, grace, new(engine.Gauge)) }
+	tick := func(grace time.Duration) { healthy.conn.tick(0, time.Minute, grace) }
 	var polling sync.WaitGroup
 	defer polling.Wait()
 	healthy.conn.mu.Lock()
-	healthy.conn.revokeStall = time.Hour / 2 // makes the tick poll
+	healthy.conn.stall = time.Hour / 2 // makes the tick poll
 	healthy.conn.mu.Unlock()
 	stalled.conn.mu.Lock()
 	defer stalled.conn.mu.Unlock()
@@ -105,7 +103,7 @@ func TestOneGoroutineWritesEveryStreamedNotice(t *testing.T) {
 		grace += time.Millisecond
 		for i, c := range conns {
 			sockets[i].writes.Store(0)
-			c.tick(0, time.Minute, grace, new(engine.Gauge))
+			c.tick(0, time.Minute, grace)
 		}
 		standInForWriters()
 		for i := range sockets {

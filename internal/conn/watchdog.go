@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	ticksPerTimeout = 16
+	ticksPerTimeout = 32
 	// Tick periods are powers of two, from 1 ms to about a minute.
 	tickBuckets = 17
 
@@ -110,7 +110,7 @@ func watch(ticks <-chan time.Time, quit <-chan struct{}) {
 			due, elapsed := watchdog.buckets[i].takeDue(period, shortest)
 			for _, c := range due {
 				grace := graceNeeded(c.pace, period)
-				c.tick(elapsed, period, grace, &gauge)
+				c.tick(elapsed, period, grace)
 				writersLag = writersLag || grace > 0 && c.streamed
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/soft"
@@ -115,10 +116,13 @@ func (g *Group) Drain() {
 	}
 }
 
-// TryDrain is Drain, unless another goroutine is in the middle of a poll.
+// TryDrain is Drain, unless another goroutine has stalled in the middle of a poll.
 func (g *Group) TryDrain() bool {
-	if !g.pollMu.TryLock() {
-		return false
+	const longPoll = 100 * time.Microsecond // a waiter that spins lets go sooner
+	for start := Uptime(); !g.pollMu.TryLock(); {
+		if Uptime()-start > longPoll {
+			return false
+		}
 	}
 	g.pollMu.Unlock()
 	g.Drain()

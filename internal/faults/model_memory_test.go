@@ -258,8 +258,6 @@ func (w *world) awaitFuture(r *request) (succeeded bool) {
 		w.Fatalf("a request of %d bytes moved %d", r.local.n, result.Bytes)
 	case err != nil && (!w.failing || !connectionEnded(err)):
 		w.Fatalf("a future failed: %v", err)
-	case err != nil && r.message != nil:
-		r.message.failed = true
 	}
 	return err == nil
 }

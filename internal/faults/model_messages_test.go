@@ -20,7 +20,6 @@ const (
 type message struct {
 	want   []byte
 	issued int
-	failed bool // its future did
 }
 
 func (e *end) windowIsFull() bool {
@@ -110,17 +109,50 @@ func (w *world) sendWithoutMemory(e *end) {
 		return
 	}
 	w.makeRoom(e)
-	const n = 200_000
-	for size := 32 << 20; size > n/2; {
+	defer w.useUpMemory(e)()
+	ctx, hasty := w.anyContext()
+	w.sendBytes(ctx, e, noRoomFor, hasty)
+}
+
+const noRoomFor = 200_000
+
+func (w *world) useUpMemory(e *end) (free func()) {
+	var hogs []mr.LocalMemoryRegion
+	for size := 32 << 20; size > noRoomFor/2; {
 		if hog, err := e.rt.Alloc(size); err == nil {
-			defer hog.Free()
+			hogs = append(hogs, hog)
 		} else {
 			w.wantError(err, mr.ErrNoMemory)
 			size /= 2
 		}
 	}
+	return func() {
+		for _, hog := range hogs {
+			w.must(hog.Free())
+		}
+	}
+}
+
+// receiveWithoutMemory pulls a message, and may give that up half way.
+func (w *world) receiveWithoutMemory(e *end) {
+	if !w.oneIn(4, "exhaust") {
+		return
+	}
+	for len(e.peer.sent) > 0 {
+		w.must(w.receiveOne(w.patient(), e))
+	}
+	src := w.newBuffer(e.peer, noRoomFor)
+	r := &request{from: e.peer, local: access{buffer: src, n: noRoomFor}, region: src.region}
+	w.order(r)
+	defer w.useUpMemory(e)()
+	r.message = &message{want: slices.Clone(r.local.bytes()), issued: r.issued}
+	r.future = e.peer.conn.SendAsync(w.patient(), r.region)
+	w.began(r, nil, false)
+	e.peer.sent = append(e.peer.sent, r.message)
 	ctx, hasty := w.anyContext()
-	w.sendBytes(ctx, e, n, hasty)
+	if err := w.receiveBy(ctx, e, true); !hasty || !errors.Is(err, context.DeadlineExceeded) {
+		w.must(err)
+	}
 }
 
 func (w *world) receive(e *end) {
@@ -140,9 +172,13 @@ func (w *world) receive(e *end) {
 }
 
 // receiveOne checks the message if it gets one, and returns the call's error.
-func (w *world) receiveOne(ctx context.Context, e *end) (err error) {
+func (w *world) receiveOne(ctx context.Context, e *end) error {
+	return w.receiveBy(ctx, e, w.clock%2 == 0)
+}
+
+func (w *world) receiveBy(ctx context.Context, e *end, copying bool) (err error) {
 	var got []byte
-	if w.clock++; w.clock%2 == 0 {
+	if w.clock++; !copying {
 		var region mr.LocalMemoryRegion
 		region, err = e.conn.Recv(ctx)
 		defer region.Free()
@@ -226,7 +262,6 @@ func (w *world) disconnect(e *end, faults bool) {
 }
 
 func (w *world) receiveAfterClose(e *end) {
-	e.peer.sent = slices.DeleteFunc(e.peer.sent, func(m *message) bool { return m.failed })
 	for len(e.peer.sent) > 0 {
 		w.must(w.receiveOne(w.patient(), e))
 	}

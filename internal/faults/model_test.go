@@ -75,6 +75,7 @@ func (w *world) steps(faults bool) map[string]func(*rapid.T) {
 	add("receive", 3, w.receive)
 	add("fillWindow", 1, w.fillWindow)
 	add("sendWithoutMemory", 1, w.sendWithoutMemory)
+	add("receiveWithoutMemory", 1, w.receiveWithoutMemory)
 	add("read", 3, func(e *end) { w.readOrWrite(e, false) })
 	add("write", 4, func(e *end) { w.readOrWrite(e, true) })
 	add("abandonAndSend", 1, w.abandonAndSend)

@@ -42,9 +42,9 @@ const (
 	Abort                      // ID: that message is withdrawn
 	Chunk                      // ID, Data: bytes of a message granted as Copy
 	Ping                       // nothing but the header
-	Draining                   // a Ping, from a borrower whose revoked leases are still in use
+	Busy                       // a Ping, from a side that has work under way
 	Revoke                     // ID: a lease
-	Released                   // ID: the borrower will not use that lease again
+	Released                   // ID, Verdict: the borrower will not use that lease again
 	AllocAsk                   // ID, Size
 	AllocReply                 // ID, Verdict, Data: a token
 	Close                      // no message or request follows
@@ -52,17 +52,26 @@ const (
 	Probe                      // proves the path
 	Pack                       // Data: several whole messages, as Packed describes
 	Starved                    // Size: milliseconds to add to PeerTimeout, until the next Starved
+	Pull                       // ID, Size, End: send bytes Size to End of that Ask's message, and keep it
+	Piece                      // ID, Data: bytes that the ID'th Pull asked for
 	endOfKinds
 )
 
-// Verdict is the answer in a Grant or an AllocReply.
+// Verdict is the answer in a Grant or an AllocReply, or the reason for a Released.
 type Verdict uint8
 
 // The answers to an Ask.
 const (
 	Direct  Verdict = iota // a receive is posted for each part
 	Copy                   // send it in Chunk frames
-	Dropped                // it was aborted first
+	Dropped                // it was aborted first, or the receiver is closing
+	Taken                  // its last byte was pulled
+)
+
+// The reasons for a Released.
+const (
+	Unwanted   Verdict = iota
+	HandedOver         // memory from an AllocAsk waits for its owner's claim
 )
 
 // The answers to an AllocAsk.
@@ -88,14 +97,15 @@ type Frame struct {
 	Returns Returns
 	ID      uint64
 	Size    uint64
+	End     uint64
 	Data    []byte
 }
 
 // layout lists the fields that follow the header, in this order.
 type layout struct {
-	id, size uint8 // widths in bytes
-	verdicts Verdict
-	data     bool
+	id, size, end uint8 // widths in bytes
+	verdicts      Verdict
+	data          bool
 }
 
 var layouts = [endOfKinds]layout{
@@ -104,14 +114,16 @@ var layouts = [endOfKinds]layout{
 	More:       {data: true},
 	Pack:       {data: true},
 	Ask:        {size: 8, data: true},
-	Grant:      {id: 8, verdicts: Dropped + 1},
+	Grant:      {id: 8, verdicts: Taken + 1},
 	Abort:      {id: 8},
 	Chunk:      {id: 8, data: true},
 	Revoke:     {id: 8},
-	Released:   {id: 8},
+	Released:   {id: 8, verdicts: HandedOver + 1},
 	AllocAsk:   {id: 8, size: 8},
 	AllocReply: {id: 8, verdicts: NoMemory + 1, data: true},
 	Starved:    {size: 4},
+	Pull:       {id: 8, size: 8, end: 8},
+	Piece:      {id: 8, data: true},
 }
 
 // IsMessage reports whether frames of this kind belong to the order of messages.
@@ -120,7 +132,7 @@ func (k Kind) IsMessage() bool { return k <= Ask || k == Pack }
 // DataOffset returns where Data starts in a frame of this kind.
 func (k Kind) DataOffset() int {
 	l := &layouts[k]
-	return HeaderSize + int(l.id+l.size) + int(min(l.verdicts, 1))
+	return HeaderSize + int(l.id+l.size+l.end) + int(min(l.verdicts, 1))
 }
 
 // PutHeader writes what every frame starts with, which is all that a Message has before its Data.
@@ -148,6 +160,9 @@ func (f *Frame) PutHead(b []byte) {
 		le.PutUint32(b, uint32(f.Size))
 	case 8:
 		le.PutUint64(b, f.Size)
+	}
+	if l.end > 0 {
+		le.PutUint64(b[l.size:], f.End)
 	}
 	if l.verdicts > 0 {
 		b[l.size] = byte(f.Verdict)
@@ -177,6 +192,9 @@ func (f *Frame) Decode(b []byte) error {
 		f.Size = uint64(le.Uint32(b))
 	case 8:
 		f.Size = le.Uint64(b)
+	}
+	if l.end > 0 {
+		f.End = le.Uint64(b[l.size:])
 	}
 	if l.verdicts > 0 {
 		if f.Verdict = Verdict(b[l.size]); f.Verdict >= l.verdicts {

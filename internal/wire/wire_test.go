@@ -35,9 +35,9 @@ var goldenFrames = []struct {
 	{Frame{Kind: Abort, ID: 6}, "06 00000000000000 0600000000000000"},
 	{Frame{Kind: Chunk, ID: 7, Data: []byte("c")}, "07 00000000000000 0700000000000000 63"},
 	{Frame{Kind: Ping}, "08 00000000000000"},
-	{Frame{Kind: Draining}, "09 00000000000000"},
+	{Frame{Kind: Busy}, "09 00000000000000"},
 	{Frame{Kind: Revoke, ID: 1}, "0a 00000000000000 0100000000000000"},
-	{Frame{Kind: Released, ID: 1}, "0b 00000000000000 0100000000000000"},
+	{Frame{Kind: Released, ID: 1, Verdict: HandedOver}, "0b 00000000000000 0100000000000000 01"},
 	{Frame{Kind: AllocAsk, ID: 2, Size: 256}, "0c 00000000000000 0200000000000000 0001000000000000"},
 	{Frame{Kind: AllocReply, ID: 2, Verdict: Allocated, Data: []byte("t")}, "0d 00000000000000 0200000000000000 00 74"},
 	{Frame{Kind: AllocReply, ID: 2, Verdict: NotAllowed}, "0d 00000000000000 0200000000000000 01"},
@@ -48,6 +48,9 @@ var goldenFrames = []struct {
 	{Frame{Kind: Probe}, "10 00000000000000"},
 	{Frame{Kind: Pack, Data: pack("hi", "", "a")}, "11 00000000000000 0200 6869 0000 0100 61"},
 	{Frame{Kind: Starved, Size: 0x0201}, "12 00000000000000 01020000"},
+	{Frame{Kind: Pull, ID: 5, Size: 6, End: 7}, "13 00000000000000 0500000000000000 0600000000000000 0700000000000000"},
+	{Frame{Kind: Piece, ID: 2, Data: []byte{9}}, "14 00000000000000 0200000000000000 09"},
+	{Frame{Kind: Grant, ID: 5, Verdict: Taken}, "05 00000000000000 0500000000000000 03"},
 }
 
 func pack(messages ...string) Packed {
@@ -163,7 +166,7 @@ func TestEveryDamagedTokenIsRefused(t *testing.T) {
 func TestMalformedFramesAndParts(t *testing.T) {
 	for _, text := range []string{
 		"", "01 000000000000", "00 00000000000000", "12 00000000000000", "08 00000000000000 00",
-		"0a 00000000000000 01", "05 00000000000000 0500000000000000 03",
+		"0a 00000000000000 01", "05 00000000000000 0500000000000000 04",
 	} {
 		if new(Frame).Decode(unhex(t, text)) == nil {
 			t.Errorf("frame %q passes", text)
