@@ -1,7 +1,7 @@
 package rdma
 
 import (
-	"slices"
+	"container/list"
 	"sync"
 	"time"
 
@@ -17,8 +17,9 @@ const (
 // for its own. It grows only while no call is waiting, so none needs waking.
 type backlog struct {
 	mu      sync.Mutex
-	events  []driver.Event
-	readers int // calls of NextEvent that are waiting on the driver
+	events  list.List                     // of driver.Event
+	places  map[driver.QP][]*list.Element // of each queue pair's events, or of the rest under nil; oldest first
+	readers int                           // calls of NextEvent that are waiting on the driver
 }
 
 // takeOrAttend returns the oldest event. If there is none, the caller reads from
@@ -26,12 +27,14 @@ type backlog struct {
 func (b *backlog) takeOrAttend() (e driver.Event, found bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.events) == 0 {
+	if b.events.Len() == 0 {
 		b.readers++
 		return e, false
 	}
-	e = b.events[0]
-	b.events = slices.Delete(b.events, 0, 1)
+	e, _ = b.events.Remove(b.events.Front()).(driver.Event)
+	if b.places[e.QP] = b.places[e.QP][1:]; len(b.places[e.QP]) == 0 {
+		delete(b.places, e.QP)
+	}
 	return e, true
 }
 
@@ -45,7 +48,10 @@ func (b *backlog) leave() {
 func (b *backlog) withdraw(qp driver.QP) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.events = slices.DeleteFunc(b.events, func(e driver.Event) bool { return e.QP == qp })
+	for _, place := range b.places[qp] {
+		b.events.Remove(place)
+	}
+	delete(b.places, qp)
 }
 
 // readEvent takes an event from the driver without waiting.
@@ -69,7 +75,10 @@ func (d *Device) readAhead() {
 		if err != nil {
 			return
 		}
-		b.events = append(b.events, e)
+		if b.places == nil {
+			b.places = map[driver.QP][]*list.Element{}
+		}
+		b.places[e.QP] = append(b.places[e.QP], b.events.PushBack(e))
 	}
 }
 

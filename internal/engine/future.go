@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -38,7 +37,7 @@ type Future struct {
 	mu       *sync.Mutex
 	request  Request
 	waiter   *Signal
-	others   []*Signal
+	others   map[*Signal]struct{}
 	done     chan struct{}
 }
 
@@ -84,8 +83,10 @@ func (f *Future) Resolve(bytes int, err error) {
 	if f.waiter != nil {
 		f.group.Fire(f.waiter)
 	}
-	for _, s := range f.others {
-		f.group.Fire(s)
+	if len(f.others) > 0 { // even an empty range over a map costs a call
+		for s := range f.others {
+			f.group.Fire(s)
+		}
 	}
 	f.waiter, f.others = nil, nil
 	if f.done != nil {
@@ -121,8 +122,10 @@ func (f *Future) await(ctx context.Context) error {
 		return nil
 	case f.waiter == nil:
 		f.waiter = s
+	case f.others == nil:
+		f.others = map[*Signal]struct{}{s: {}}
 	default:
-		f.others = append(f.others, s)
+		f.others[s] = struct{}{}
 	}
 	f.mu.Unlock()
 
@@ -138,7 +141,7 @@ func (f *Future) await(ctx context.Context) error {
 	if f.waiter == s {
 		f.waiter = nil
 	}
-	f.others = slices.DeleteFunc(f.others, func(o *Signal) bool { return o == s })
+	delete(f.others, s)
 	if f.request != nil {
 		f.request.Abandon()
 	}
