@@ -2,7 +2,6 @@ package conn
 
 import (
 	"bytes"
-	"errors"
 	"testing"
 	"time"
 
@@ -109,20 +108,5 @@ func TestStarvedPeerGetsGraceUntilItIsCalm(t *testing.T) {
 	start := time.Now()
 	if m.wantLost("PeerTimeout"); time.Since(start) > maxGrace/2 {
 		t.Fatal("it kept its grace")
-	}
-}
-
-func TestLivePeerCannotHoldUpClose(t *testing.T) {
-	t.Parallel()
-	m := newMock(t, newEnv(t, 300*time.Millisecond))
-	check(t, m.conn.SendBytes(patient(t), []byte("unconfirmed")))
-	closed := make(chan error, 1)
-	go func() { closed <- m.conn.Close() }()
-	eventually(t, "Close returns", func() bool {
-		m.send(wire.Frame{Kind: wire.Ping})
-		return len(closed) > 0
-	})
-	if err := <-closed; !errors.Is(err, ErrPeerLost) {
-		t.Fatalf("Close gave %v", err)
 	}
 }

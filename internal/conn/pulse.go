@@ -112,6 +112,9 @@ func (c *Conn) overdue(period time.Duration) error {
 func (c *Conn) listen() {
 	if c.link != nil {
 		if n := c.link.Received(); n != c.linkBytes {
+			if !c.heard {
+				c.stall = 0 // it is in the middle of a frame, or waits for credit that we have sent
+			}
 			c.linkBytes, c.heard = n, true
 		}
 	}
@@ -138,7 +141,11 @@ func (c *Conn) beat(period time.Duration) {
 	if c.quiet+period > interval {
 		c.quiet, c.pingDue = 0, true
 	}
-	c.pump()
+	if c.pump(); c.pingDue && c.quiet == 0 && c.link != nil {
+		// The credit for a Ping may be behind megabytes on a slow link.
+		c.link.Beat()
+		c.unflushed = true
+	}
 	c.spoke = false
 	c.keepSocketAlive(period)
 }

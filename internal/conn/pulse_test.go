@@ -1,11 +1,13 @@
 package conn
 
 import (
+	"errors"
 	"runtime"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
@@ -52,6 +54,17 @@ func TestHeartbeatsAreAtMostAnEighthOfPeerTimeoutApart(t *testing.T) {
 		}
 		m.expect(wire.Ping)
 	}
+}
+
+func TestHeartbeatsGoOnWithoutCredit(t *testing.T) {
+	const period = longTimeout / beatsPerTimeout
+	m := newClockedMock(t)
+	for range 2 * credit.Slots {
+		before := m.link.Received()
+		m.conn.tick(0, period, 0)
+		m.until("a heartbeat", func() bool { return m.link.Received() > before })
+	}
+	check(t, errors.Join(m.conn.Err(), m.link.Err()))
 }
 
 func TestLivePeerCannotPutOffARevocationOrACloseForEver(t *testing.T) {

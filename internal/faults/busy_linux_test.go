@@ -21,13 +21,13 @@ func TestBusyProcessIsNotLostAndLosesNoPeer(t *testing.T) {
 	defer g.Wait()
 	for name, spec := range specs {
 		spec.Config.PeerTimeout = peerTimeout
-		g.run(name+"/listener", outlastSpin(spec.TLS, func(t *testing.T) (*client, *child) {
+		g.run(name+"/listener", outlastSpin(func(t *testing.T) (*client, *child) {
 			rt, peer := newRuntime(t, spec.Config), startChild(t, spec)
 			c, err := dialMaybeTLS(testenv.Context(t), rt, peer.addr, spec.TLS)
 			check(t, err)
 			return greet(t, rt, c), peer
 		}))
-		g.run(name+"/dialler", outlastSpin(spec.TLS, func(t *testing.T) (*client, *child) {
+		g.run(name+"/dialler", outlastSpin(func(t *testing.T) (*client, *child) {
 			rt, spec := newRuntime(t, spec.Config), spec
 			l, err := listenMaybeTLS(rt, spec.TLS)
 			check(t, err)
@@ -40,28 +40,14 @@ func TestBusyProcessIsNotLostAndLosesNoPeer(t *testing.T) {
 	}
 }
 
-// outlastSpin allows another try. The spinning starts all at once, and now and
-// then it stalls a lock's holder before the notice of starvation is out, which
-// is a documented limit. TLS, which also allocates, meets it more often.
-func outlastSpin(overTLS bool, connect func(*testing.T) (*client, *child)) func(*testing.T) {
-	tries := 2
-	if overTLS {
-		tries++
-	}
+func outlastSpin(connect func(*testing.T) (*client, *child)) func(*testing.T) {
 	return func(t *testing.T) {
-		for try := 1; ; try++ {
-			c, peer := connect(t)
-			c.wantWorking(t)
-			_, err := fmt.Fprintln(peer.input, 5*peerTimeout/2)
-			check(t, err)
-			peer.readLine(t)
-			if try < tries && c.Err() != nil {
-				t.Logf("try %d: %v", try, c.Err())
-				continue
-			}
-			c.wantWorking(t)
-			check(t, c.Close())
-			return
-		}
+		c, peer := connect(t)
+		c.wantWorking(t)
+		_, err := fmt.Fprintln(peer.input, 5*peerTimeout/2)
+		check(t, err)
+		peer.readLine(t)
+		c.wantWorking(t)
+		check(t, c.Close())
 	}
 }

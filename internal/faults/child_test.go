@@ -23,6 +23,8 @@ import (
 const (
 	childVariable = "VERBENA_FAULTS_CHILD"
 	spinners      = 1024
+	// peerTimeout is long enough that a loaded machine does not look like a frozen peer.
+	peerTimeout = 2 * time.Second
 )
 
 // childSpec is what a child process is to do: serve, on a listener or on the one connection that it dials.
@@ -77,15 +79,21 @@ func childMain(encoded string) error {
 	return nil
 }
 
+// spin keeps every spinner busy for d. They join in stages, each of which lasts long
+// enough for a notice of starvation to go out, and for its grace to cover the next.
 func spin(d time.Duration) {
+	const stage = peerTimeout * 3 / 4
 	var wg sync.WaitGroup
-	start := time.Now()
-	for range spinners {
-		wg.Go(func() {
-			for x := 1; x%1024 != 0 || time.Since(start) < d; {
-				x++
-			}
-		})
+	start, running := time.Now(), 0
+	for i, total := range [...]int{spinners / 8, spinners * 3 / 8, spinners} {
+		for ; running < total; running++ {
+			wg.Go(func() {
+				time.Sleep(time.Until(start.Add(time.Duration(i) * stage)))
+				for x := 1; x%1024 != 0 || time.Since(start) < 2*stage+d; {
+					x++
+				}
+			})
+		}
 	}
 	wg.Wait()
 }

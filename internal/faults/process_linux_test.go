@@ -13,9 +13,6 @@ import (
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
-// peerTimeout is long enough that a loaded machine does not look like a frozen peer.
-const peerTimeout = 2 * time.Second
-
 // stranded is one of everything that a lost peer could leave hanging.
 type stranded struct {
 	conn    *runtime.Conn

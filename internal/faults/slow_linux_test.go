@@ -17,10 +17,12 @@ import (
 	"github.com/verbena-rdma/verbena/stream"
 )
 
-// Such a load takes twice peerTimeout to cross a slow link.
+// The load takes so long to cross a slow link that heartbeats run out of credit.
 const (
-	slowLoad = 256 << 10
-	slowStep = slowLoad / 256
+	slowLoad    = 512 << 10
+	slowStep    = slowLoad / 256
+	slowTimeout = 750 * time.Millisecond
+	slowTime    = 9 * slowTimeout
 )
 
 // slowReader is the far end of a slow and steady link.
@@ -28,7 +30,7 @@ type slowReader struct{ net.Conn }
 
 func (r slowReader) Read(p []byte) (int, error) {
 	n, err := r.Conn.Read(p[:min(len(p), slowStep)])
-	time.Sleep(2 * peerTimeout * time.Duration(n) / slowLoad)
+	time.Sleep(slowTime * time.Duration(n) / slowLoad)
 	return n, err
 }
 
@@ -41,7 +43,7 @@ func (l slowListener) Accept() (net.Conn, error) {
 
 // slowPair's link is slow from a to b.
 func slowPair(t *testing.T) (a, b rdmatest.End) {
-	cfg := runtime.Config{Transports: []runtime.Transport{runtime.TCP}, PeerTimeout: peerTimeout}
+	cfg := runtime.Config{Transports: []runtime.Transport{runtime.TCP}, PeerTimeout: slowTimeout}
 	a.Runtime, b.Runtime = newRuntime(t, cfg), newRuntime(t, cfg)
 	socket, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
@@ -64,6 +66,7 @@ func writeSlowly(t *testing.T, a, b rdmatest.End) (mr.LocalMemoryRegion, *runtim
 }
 
 func TestSlowLinkIsNotSilence(t *testing.T) {
+	t.Parallel()
 	g := together{T: t}
 	defer g.Wait()
 	g.run("a stream closes", func(t *testing.T) {
@@ -108,6 +111,7 @@ func lendAndRevoke(t *testing.T, e rdmatest.End) error {
 // The connections begin at different times, so that the pause finds one of them just before a heartbeat.
 func TestPauseShorterThanPeerTimeoutIsSurvived(t *testing.T) {
 	const timeout = 2 * peerTimeout
+	t.Parallel()
 	g := together{T: t}
 	defer g.Wait()
 	for _, cfg := range testenv.Configs() {

@@ -241,6 +241,14 @@ func (l *Link) flush() (n int) {
 	return n
 }
 
+// Beat queues a packet that means nothing, and needs no room at the peer: an
+// acknowledgement for no queue pair.
+func (l *Link) Beat() {
+	l.mu.Lock()
+	l.respond(&packet.Header{}, packet.Ack)
+	l.unlock()
+}
+
 // Received grows with every byte that arrives. Whoever asks is judging whether
 // the peer lives, so the next Poll looks at every link, however quiet.
 func (l *Link) Received() uint64 {
