@@ -191,7 +191,7 @@ func TestNetworkHasUnequalMTUs(t *testing.T) {
 	}
 }
 
-func (a across) wantFallback(t *testing.T, ctx context.Context, parts ...string) error {
+func (a across) wantFallback(t *testing.T, ctx context.Context, parts ...string) (why string) {
 	t.Helper()
 	c, err := a.client.Dial(ctx, a.addr)
 	check(t, err)
@@ -200,7 +200,7 @@ func (a across) wantFallback(t *testing.T, ctx context.Context, parts ...string)
 		t.Fatalf("connected over %s", got)
 	}
 	useAndClose(t, a.client, c)
-	return c.Info().Fallback
+	return c.Info().Fallback.Error()
 }
 
 func TestNetworkFailsTheProbeVisibly(t *testing.T) {
@@ -220,7 +220,7 @@ func TestNetworkFailsTheProbeVisibly(t *testing.T) {
 	for _, deadline := range []time.Duration{3 * time.Second, time.Second} {
 		b := a
 		b.addr = startServer(t, a.server, listen(t, a.server))
-		if why := b.wantFallback(t, testenv.Within(t, deadline), "verbs"); strings.Contains(why.Error(), remembered) {
+		if why := b.wantFallback(t, testenv.Within(t, deadline), "verbs"); strings.Contains(why, remembered) {
 			t.Fatalf("another address was passed over: %v", why)
 		}
 		b.wantFallback(t, testenv.Context(t), remembered)

@@ -60,13 +60,13 @@ func TestDeadPathIsRememberedForOnePeerAndForAWhile(t *testing.T) {
 		vanishing := map[wire.Transport]string{wire.Verbs: "wait"}
 		for deadline, rest := range map[time.Duration]time.Duration{time.Second: 15 * time.Second, time.Hour: 30 * time.Second} {
 			want(wire.TCP, dial(deadline, 1, both, vanishing))
-			time.Sleep(rest - 1)
+			time.Sleep(rest - time.Nanosecond)
 			again := dial(time.Hour, 1, both, nil)
 			want(wire.TCP, again)
 			wantText(t, again.result.Passed[wire.Verbs], "failed recently")
 			want(wire.Verbs, dial(time.Hour, 2, both, nil))
 			want(wire.Verbs, dial(time.Hour, 1, both[:1], nil))
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			want(wire.Verbs, dial(time.Hour, 1, both, nil))
 		}
 
@@ -103,7 +103,7 @@ func TestCrowdedListenerCutsAnHonestProbeShortAndKeepsTheDialler(t *testing.T) {
 		listener.Seat = c.arrive("evicted")
 		dialer.failAt = map[wire.Transport]string{wire.Verbs: "wait"}
 		listener.failAt = dialer.failAt
-		go c.wantAfter(time.Second)
+		time.AfterFunc(time.Second, func() { c.evictOne() })
 		meet(t, dialer, listener)
 		wantText(t, dialer.result.Passed[wire.Verbs], errCrowded.Error())
 		if dialer.err != nil || dialer.took != time.Second {
