@@ -102,7 +102,8 @@ type Conn struct {
 	timer     *time.Timer   // runs catchUp
 	timerSet  time.Duration // what it was last set to; 0 once it has run
 
-	sq sendQueue
+	sq      sendQueue
+	bounces bounces
 	outbound
 	inbound
 	lender
@@ -196,7 +197,11 @@ func (c *Conn) Broken(err error) {
 }
 
 func (c *Conn) requestFailed(w *driver.Completion) {
-	if c.state >= ending {
+	if c.skipped(w) || c.state >= ending {
+		return
+	}
+	if err := c.linkFault(); err != nil {
+		c.lose(err)
 		return
 	}
 	if c.link != nil && c.link.Err() != nil {

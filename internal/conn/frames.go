@@ -128,6 +128,7 @@ func (c *Conn) postReceives(qp driver.QP, n int) {
 
 // postSlots posts every slot for the first time.
 func (c *Conn) postSlots() {
+	c.trust(c.ring.key)
 	c.spare = make([]uint8, credit.Slots)
 	for i := range c.spare {
 		c.spare[i] = uint8(i)

@@ -93,8 +93,14 @@ func (c *Conn) lend(ctx context.Context, l *Lease, region mem.Local, a mem.Acces
 	}
 	l.token = wire.Token{Access: uint8(a), Lender: c.id, Addr: region.Addr(), Len: region.Len()}
 	l.ended, l.ready = c.member.NewFuture(&c.mu, &l.hold), c.member.NewFuture(&c.mu, l)
-	err := c.makeKey(l, a)
+	err := region.CheckMapped()
 	if err == nil {
+		err = explainLend(c.makeKey(l, a))
+	}
+	if err == nil {
+		if l.parent != nil && !region.MayFault() {
+			c.trust(l.parent.LocalKey())
+		}
 		err = c.addLease(l)
 	}
 	if err != nil {

@@ -51,6 +51,13 @@ func (c *Conn) postAtOnce(r *request, remote *mem.Remote, local *mem.Local) bool
 	if !ok {
 		return false
 	}
+	flags := q.flagsFor(r.op, size)
+	if local.MayFault() {
+		if flags = 0; local.CheckMapped() != nil {
+			hold.End()
+			return false
+		}
+	}
 	c.mu.Lock()
 	if c.state != open || b.ended || c.failNext || len(c.pack) > 0 ||
 		c.transfers.first != nil || c.awaitingQueue.first != nil || !q.takesTransfer() {
@@ -60,7 +67,7 @@ func (c *Conn) postAtOnce(r *request, remote *mem.Remote, local *mem.Local) bool
 	}
 	sge, w := &q.sges[0], &q.one[0]
 	sge.Addr, sge.Len, sge.Key = local.Addr(), uint32(size), key
-	w.Op, w.Flags, w.SGEs, w.RemoteAddr, w.RemoteKey = r.op, q.flagsFor(r.op, size), q.sges[:1], addr, remoteKey
+	w.Op, w.Flags, w.SGEs, w.RemoteAddr, w.RemoteKey = r.op, flags, q.sges[:1], addr, remoteKey
 	c.book(w, r, true).bytes += size
 	c.post(c.main.direct, q.one[:])
 
@@ -113,9 +120,10 @@ func (b *Batch) Add(local *mem.Local, remote *mem.Remote) {
 	case err != nil:
 	case b.extensible && local.Len() > 0 && r.holds[len(r.holds)-1].Extend(*local):
 		r.addSegment(*local, r.segments[len(r.segments)-1].key, addr, key)
+		err = r.check(*local)
 	default:
 		err = c.addLocal(b.ctx, r, *local, addr, key)
-		b.extensible = local.Len() > 0 && len(r.landings) == 0
+		b.extensible = local.Len() > 0 && len(r.landings) == 0 && r.bounce == nil
 	}
 	if err != nil {
 		b.err = fmt.Errorf("transfer %d of the batch: %w", b.count, err)
@@ -191,25 +199,34 @@ func (c *Conn) addRemote(r *request, remote *mem.Remote, n int) (addr uint64, ke
 	return addr, key, nil
 }
 
-// addLocal holds and registers a region.
+// addLocal holds a region, and registers it or else has it copied.
 func (c *Conn) addLocal(ctx context.Context, r *request, local mem.Local, remoteAddr uint64, remoteKey uint32) error {
 	u, err := c.hold(ctx, r, local, r.op == driver.OpRead)
 	if err != nil || local.Len() == 0 {
 		return err
 	}
-	if r.op == driver.OpRead && c.iwarp != nil {
-		landing, err := c.device.registerLanding(u.Bytes())
-		if err == nil {
-			r.landings = append(r.landings, landing)
-			r.addSegment(local, landing.LocalKey(), remoteAddr, remoteKey)
+	if r.bounce == nil {
+		if key, err := c.keyFor(r, u); err == nil {
+			if !local.MayFault() {
+				c.trust(key)
+			}
+			r.addSegment(local, key, remoteAddr, remoteKey)
+			return nil
 		}
-		return err
 	}
-	key, err := u.Key(c.device.domain)
-	if err == nil {
-		r.addSegment(local, key, remoteAddr, remoteKey)
+	return c.addBounced(r, local, u.Bytes(), remoteAddr, remoteKey)
+}
+
+func (c *Conn) keyFor(r *request, u *mem.Use) (uint32, error) {
+	if r.op != driver.OpRead || c.iwarp == nil {
+		return u.Key(c.device.domain)
 	}
-	return err
+	landing, err := c.device.registerLanding(u.Bytes())
+	if err != nil {
+		return 0, err
+	}
+	r.landings = append(r.landings, landing)
+	return landing.LocalKey(), nil
 }
 
 func (r *request) addSegment(local mem.Local, key uint32, remoteAddr uint64, remoteKey uint32) {

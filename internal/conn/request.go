@@ -38,8 +38,8 @@ type request struct {
 	holds    []*mem.Use // those beyond len are spare, and there is always a first
 	segments []segment
 	cursor   cursor
-	sources  [][]byte // of a message that is copied into frames
 	source   cursor
+	sources  [][]byte // of a message that is copied into frames, or of the segments that are bounced
 	leases   []*borrowed
 	landings []*rdma.MR
 	outcome
@@ -49,18 +49,21 @@ type request struct {
 
 // outcome is the part of a request that is cleared for each call.
 type outcome struct {
-	future      *engine.Future // of an async call
-	err         error
-	posted      int // work requests not yet completed
-	liveIndex   int
-	askID       uint64
-	operands    [2]uint64
-	result      uint64
-	batch       bool
-	proofDue    bool // an iWARP write whose trailing read is not posted yet
-	doomed      bool // by FailNext
-	interrupted bool // by Close
-	orphan      bool // nobody waits on signal: whoever finishes it recycles it
+	future       *engine.Future // of an async call
+	err          error
+	bounce       *bounce // that the segments from firstBounced on pass through
+	firstBounced int
+	posted       int // work requests not yet completed
+	liveIndex    int
+	askID        uint64
+	operands     [2]uint64
+	result       uint64
+	batch        bool
+	mayFault     bool // some of its memory is from Register
+	proofDue     bool // an iWARP write whose trailing read is not posted yet
+	doomed       bool // by FailNext
+	interrupted  bool // by Close
+	orphan       bool // nobody waits on signal: whoever finishes it recycles it
 }
 
 // requestCache keeps one request beyond the reach of the garbage collector.
@@ -99,7 +102,7 @@ func (c *Conn) hold(ctx context.Context, r *request, region mem.Local, writes bo
 		err := u.Begin(region, writes)
 		if err == nil {
 			r.holds = r.holds[:n+1]
-			return u, nil
+			return u, r.check(region)
 		}
 		if !errors.Is(err, mem.ErrConflict) {
 			return nil, err
@@ -111,6 +114,16 @@ func (c *Conn) hold(ctx context.Context, r *request, region mem.Local, writes bo
 			return nil, err
 		}
 	}
+}
+
+// check refuses a region that r holds, if its file has been truncated. Found
+// later, that could cost the connection.
+func (r *request) check(region mem.Local) error {
+	if !region.MayFault() {
+		return nil
+	}
+	r.mayFault = true
+	return region.CheckMapped()
 }
 
 // usable returns the error that a new call would get.
@@ -127,6 +140,10 @@ func (c *Conn) letGo(r *request) {
 			c.device.releaseLanding(m)
 		}
 		r.landings, r.sources = emptied(r.landings), emptied(r.sources)
+		if r.bounce != nil {
+			c.leaveBounce(r.bounce)
+			r.bounce = nil
+		}
 	}
 	for _, u := range r.holds {
 		u.End()

@@ -48,6 +48,7 @@ type run struct {
 	bytes    int
 	staged   int
 	signaled bool
+	bounced  bool // it is one piece, which was copied
 	done     bool
 }
 
@@ -124,6 +125,9 @@ func (c *Conn) retire(index uint32) {
 		i := q.head % sendEntries
 		e := &q.runs[i]
 		r, l := e.request, e.lease
+		if e.bounced {
+			c.bouncedDone(r)
+		}
 		q.head++
 		q.used -= e.length
 		q.bytes -= e.bytes
@@ -136,7 +140,7 @@ func (c *Conn) retire(index uint32) {
 				if r.op == driver.OpCompareAndSwap || r.op == driver.OpFetchAdd {
 					r.result = binary.NativeEndian.Uint64(c.ring.bytes[wordOffset(i):])
 				}
-				c.finish(r, nil)
+				c.finish(r, r.err)
 			}
 		}
 	}

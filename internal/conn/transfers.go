@@ -27,9 +27,17 @@ func (c *Conn) postTransfers() {
 		if !q.takesTransfer() {
 			break
 		}
-		w := &q.chain.requests[n]
+		w, bytes, bounced := &q.chain.requests[n], 0, r.bouncesNext()
+		if !bounced {
+			bytes = c.nextPiece(r, w, sges)
+		} else if bytes = c.placeBounced(r); bytes > 0 {
+			c.nextBounced(r, w, sges, bytes)
+		} else if c.transfers.first == r {
+			break
+		} else {
+			continue
+		}
 		n++
-		bytes := c.nextPiece(r, w, sges)
 		sges = sges[len(w.SGEs):]
 		r.stage = committed
 		last := r.cursor.segment == len(r.segments) && !r.proofDue
@@ -37,8 +45,10 @@ func (c *Conn) postTransfers() {
 			c.transfers.remove(r)
 		}
 		// Large pieces are signalled so that the bytes in flight come down again,
-		// and reads on iWARP because later completions may overtake them.
-		c.book(w, r, last || bytes >= pieceSize/maxQuietEntries || c.iwarp != nil && w.Op == driver.OpRead).bytes += bytes
+		// and reads on iWARP because later completions may overtake them. A request
+		// that is copied waits for room, and may stop after any piece.
+		e := c.book(w, r, last || bytes >= pieceSize/maxQuietEntries || r.bounce != nil || c.iwarp != nil && w.Op == driver.OpRead)
+		e.bytes, e.bounced = e.bytes+bytes, bounced
 		q.bytes += bytes
 		if n == len(q.chain.requests) || len(sges) < maxSGE {
 			c.post(c.main.direct, q.chain.requests[:n])
@@ -74,7 +84,9 @@ func (c *Conn) nextPiece(r *request, w *driver.SendRequest, sges []driver.SGE) (
 		count, bytes = r.piece(at, sges[:c.widthFor(r)], pieceSize)
 	}
 	w.SGEs = sges[:count]
-	w.Flags = c.sq.flagsFor(r.op, bytes)
+	if w.Flags = 0; !r.mayFault {
+		w.Flags = c.sq.flagsFor(r.op, bytes)
+	}
 	return bytes
 }
 
@@ -82,6 +94,7 @@ func (q *sendQueue) takesTransfer() bool {
 	return q.used < q.depth-leftByTransfers && q.bytes < maxBytesInFlight
 }
 
+// flagsFor is for memory that cannot fault, since the provider copies inline bytes in C.
 func (q *sendQueue) flagsFor(op driver.Opcode, bytes int) driver.SendFlags {
 	if op == driver.OpWrite && bytes <= min(q.inline, maxInlineWrite) {
 		return driver.Inline
@@ -92,7 +105,7 @@ func (q *sendQueue) flagsFor(op driver.Opcode, bytes int) driver.SendFlags {
 // widthFor returns how many of r's segments one work request may gather.
 func (c *Conn) widthFor(r *request) int {
 	switch {
-	case r.batch || r.op == driver.OpRead && c.iwarp != nil:
+	case r.batch || r.bounce != nil || r.op == driver.OpRead && c.iwarp != nil:
 		return 1
 	case r.op == driver.OpRead:
 		return min(c.sq.maxSGE, max(c.device.attr.MaxReadSGE, 1))

@@ -1,6 +1,14 @@
 package mem
 
-import "runtime"
+import (
+	"fmt"
+	"runtime"
+
+	"github.com/verbena-rdma/verbena/internal/guard"
+)
+
+// ErrGone is the error of a request whose memory faulted.
+var ErrGone = fmt.Errorf("%w: %w", ErrAccess, guard.ErrFault)
 
 // buffer is memory that belongs to the caller of Register.
 type buffer struct {
@@ -37,6 +45,18 @@ func (a *Allocator) Register(buf []byte) (Local, error) {
 }
 
 func (b *block) readOnly() bool { return b.buffer != nil && b.buffer.readOnly }
+
+// MayFault reports whether r, which is held, is memory of the caller's own. That
+// can go away, as the end of a truncated file does.
+func (r Local) MayFault() bool { return r.b.buffer != nil }
+
+// CheckMapped gives ErrGone if the end of r, which is held, has gone.
+func (r Local) CheckMapped() error {
+	if !r.MayFault() || guard.Reaches(r.bytes()) {
+		return nil
+	}
+	return ErrGone
+}
 
 // returnBuffer gives the memory back to its owner. Deregistration waits for the
 // device, so it gets a goroutine. The caller holds the lock.

@@ -3,6 +3,8 @@ package mem
 import (
 	"context"
 	"unsafe"
+
+	"github.com/verbena-rdma/verbena/internal/guard"
 )
 
 // Local names bytes of one allocation. It is live while its generation is the
@@ -79,7 +81,13 @@ func (r Local) CopyTo(dst []byte) (int, error) {
 	if r.b.conflict(r.extent(), false) != nil {
 		return 0, ErrConflict
 	}
-	return copy(dst, r.bytes()), nil
+	if !r.MayFault() {
+		return copy(dst, r.bytes()), nil
+	}
+	if !guard.Copy(dst, r.bytes()) {
+		return 0, ErrGone
+	}
+	return min(len(dst), r.n), nil
 }
 
 // Adopt makes a region from AllocInternal the application's: counted, and traced.

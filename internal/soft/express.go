@@ -34,7 +34,7 @@ func (q *queuePair) sendExpress(l *Link, s *driver.SendRequest) bool {
 		return false
 	}
 	packet.PutPlain(room, packet.Plain{Dest: q.attr.DestQPN, Source: q.number, PSN: q.attr.SendPSN, Len: sge.Len}, q.attempt)
-	if _, ok = dma(room[packet.BaseSize:], src.bytes); !ok {
+	if _, ok = src.grant.dma(room[packet.BaseSize:], src.bytes); !ok {
 		src.release()
 		return false
 	}
@@ -74,7 +74,7 @@ func (l *Link) receiveExpress(b []byte) int {
 	if !ok {
 		return 0
 	}
-	n, ok := dma(dst.bytes, b[packet.BaseSize:][:p.Len])
+	n, ok := dst.grant.dma(dst.bytes, b[packet.BaseSize:][:p.Len])
 	if dst.release(); !ok {
 		return 0
 	}

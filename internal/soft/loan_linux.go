@@ -102,7 +102,7 @@ func (s *shared) handOver(n *loan) {
 	g.mu.Lock() // a revocation waits for it
 	defer g.mu.Unlock()
 	if n.bytes != nil && slices.Contains(g.loans, recaller(n)) {
-		if _, ok := dma(s.ring.OutTray(), n.bytes); ok {
+		if _, ok := g.dma(s.ring.OutTray(), n.bytes); ok {
 			driver.CrossWire()
 			n.HandOver()
 			return

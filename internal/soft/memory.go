@@ -25,6 +25,8 @@ type grant struct {
 	access driver.Access
 	only   *queuePair // of a window
 
+	trusted atomic.Bool // see Trust
+
 	window  *window      // nil for a region
 	windows atomic.Int32 // bound to a region; negative once it is closing
 
@@ -117,8 +119,14 @@ var regions = sync.Pool{New: func() any { return new(region) }}
 
 func needsLocalWrite(a driver.Access) bool { return a&(driver.RemoteWrite|driver.RemoteAtomic) != 0 }
 
+// RefuseRegions makes every registration in the process fail while it is set. Tests
+// use it to stand in for a kernel that will not pin.
+var RefuseRegions atomic.Bool
+
 func (pd *domain) Register(buf []byte, access driver.Access) (driver.MR, error) {
 	switch {
+	case RefuseRegions.Load():
+		return nil, syscall.EFAULT
 	case len(buf) == 0:
 		return nil, invalid("a region cannot be empty")
 	case access&^everyAccess != 0:
@@ -133,6 +141,7 @@ func (pd *domain) Register(buf []byte, access driver.Access) (driver.MR, error) 
 	}
 	r.domain, r.bytes, r.access = pd, buf, access
 	r.windows.Store(0)
+	r.trusted.Store(false)
 	r.open(key)
 	return r, nil
 }
@@ -223,6 +232,7 @@ func (q *queuePair) bind(r *request) bool {
 	}
 	w.parent = s.grant
 	w.grant.bytes, w.grant.access, w.grant.only = s.bytes, access, q
+	w.grant.trusted.Store(s.grant.trusted.Load())
 	w.grant.open(r.key)
 	return true
 }

@@ -44,6 +44,7 @@ func TestBreachBreaksOnlyItsLink(t *testing.T) {
 		"unknown kind":     {{Kind: 99}},
 		"overlong message": {{Kind: packet.Send, Flags: packet.Extended, Len: 4, Total: 8}, {Kind: packet.More, Len: 5}},
 		"loan on a socket": {{Kind: packet.Send, Flags: packet.Lent, Len: 8}},
+		"unasked end":      {{Kind: packet.Gone}},
 		"unasked data":     {{Kind: packet.Data, Len: 8}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -119,6 +120,7 @@ func FuzzLink(f *testing.F) {
 		{{Kind: packet.Write, Flags: packet.Extended, Len: 17, Total: 17}},
 		{{Kind: packet.FetchAdd, Flags: packet.Extended, Total: 8, Operand: 1}, {Kind: packet.Read, Flags: packet.Extended, Total: 16, PSN: 1}},
 		{{Kind: packet.Data, Len: 6}, {Kind: packet.Data, Len: 10}, {Kind: packet.Ack, PSN: 1}, {Kind: packet.Probe}},
+		{{Kind: packet.Data, Len: 6}, {Kind: packet.Gone}, {Kind: packet.Gone, PSN: 1}},
 		{{Kind: packet.Data, Len: 6}, {Kind: packet.Nak, Code: packet.NotReady}},
 	} {
 		var b []byte

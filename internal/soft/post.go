@@ -27,6 +27,7 @@ type request struct {
 	flags               driver.SendFlags
 	status              driver.Status // an error that was found locally
 	stashed, done       bool
+	skipped             bool // see Skipped
 }
 
 // operations gives each opcode's packet, which local ones lack, and its completion.

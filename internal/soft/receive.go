@@ -70,7 +70,7 @@ func (l *Link) parse(b []byte) (rest []byte) {
 func (l *Link) parsePayload(b []byte) int {
 	n := min(len(b), int(l.rx.left))
 	if dst, ok := l.destination(); ok {
-		n, ok = dma(dst.bytes, b)
+		n, ok = dst.grant.dma(dst.bytes, b)
 		if dst.release(); !ok {
 			l.faulted(LocalFault)
 			l.rx.to.fault()

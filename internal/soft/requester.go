@@ -148,7 +148,9 @@ func (q *queuePair) retireSuccesses() bool {
 			break
 		}
 		q.unreported++
-		if r.flags&driver.Signaled != 0 {
+		if r.skipped {
+			ok = q.reportSkipped(r) && ok
+		} else if r.flags&driver.Signaled != 0 {
 			ok = q.report(&driver.Completion{ID: r.id, QPN: q.number, Op: operations[r.op].did, Bytes: r.length}) && ok
 		}
 		q.popRequest()
@@ -216,6 +218,8 @@ func (q *queuePair) answer(l *Link, h *packet.Header) *landing {
 	switch {
 	case h.Kind == packet.Data:
 		return q.fetchInto(l, h)
+	case h.Kind == packet.Gone:
+		q.fetchSkipped(l, h)
 	case h.Kind == packet.Ack:
 		q.acknowledge(h.PSN)
 	case h.Code == packet.Unreachable:

@@ -144,7 +144,7 @@ func (in *inbound) placeRouteHeader() bool {
 		if !ok {
 			return false
 		}
-		n, ok := dma(dst.bytes, b)
+		n, ok := dst.grant.dma(dst.bytes, b)
 		if dst.release(); !ok {
 			return false
 		}
@@ -162,6 +162,7 @@ func (in *inbound) fetch(remote driver.SGE, need driver.Access) {
 		return
 	}
 	var value uint64
+	answer := packet.Data
 	if remote.Len > 0 {
 		s, ok := q.pin(remote, need)
 		if !ok {
@@ -171,15 +172,16 @@ func (in *inbound) fetch(remote driver.SGE, need driver.Access) {
 		if h.Kind.Atomic() {
 			value, ok = applyAtomic(h, s.bytes)
 		}
-		if s.release(); !ok {
-			l.faulted(LocalFault)
-			in.refuse(l.accessCode())
+		if s.release(); !ok && !l.attached {
+			in.refuse(packet.AccessRefused)
 			return
+		} else if !ok {
+			answer = packet.Gone
 		}
 	}
 	in.owner, q.ackOn = nil, nil
 	q.attr.RecvPSN = nextPSN(h.PSN)
-	if r := l.respond(h, packet.Data); r != nil {
+	if r := l.respond(h, answer); r != nil && answer == packet.Data {
 		r.q, r.life, r.read, r.atomic, r.value = q, q.life.Load(), remote, h.Kind.Atomic(), value
 		q.serving++
 	}

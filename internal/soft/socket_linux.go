@@ -184,7 +184,7 @@ func (s *socket) writeLent() (int, syscall.Errno) {
 			if s.spill == nil {
 				s.spill = takeFrom[spill](&spills)
 			}
-			copied, ok := dma(s.spill[len(s.rest):], p[written:])
+			copied, ok := guardedMove(s.spill[len(s.rest):], p[written:])
 			if !ok {
 				s.rest, errno = nil, unix.EFAULT
 				break

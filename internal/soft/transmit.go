@@ -146,7 +146,7 @@ func (q *queuePair) copyOut(r *request, dst []byte, off uint32) bool {
 		if !ok {
 			return false
 		}
-		n, ok := dma(dst, src.bytes)
+		n, ok := src.grant.dma(dst, src.bytes)
 		if src.release(); !ok {
 			q.link.Load().faulted(LocalFault)
 			return false
@@ -190,7 +190,8 @@ func (q *queuePair) emit(l *Link, r *request) bool {
 		src, ok := q.pin(s, localRead)
 		if ok {
 			src.bytes = src.bytes[:n]
-			if ok = l.canLend(src.bytes); !ok {
+			if ok = src.canLend(); !ok {
+				l.faulted(LocalFault)
 				src.release()
 			}
 		}
@@ -290,15 +291,18 @@ func (l *Link) emitReadData(r *response) bool {
 	if h.Len == 0 {
 		return false
 	}
-	if src, ok := r.q.pin(r.read, driver.RemoteRead); ok && l.addData(src, r.q, lent) {
+	switch src, ok := r.q.pin(r.read, driver.RemoteRead); {
+	case ok && l.addData(src, r.q, lent):
 		r.read = skip(r.read, h.Len)
-		return true
-	}
-	if b.pinned {
+	case ok && l.attached:
+		r.kind = packet.Gone
+		r.q.serving--
+	case b.pinned:
 		return false // failing may wait, so it is left to the next batch
+	default:
+		r.kind, r.code = packet.Nak, packet.AccessRefused
+		r.q.refusedAccess(r.code)
 	}
-	r.kind, r.code = packet.Nak, l.accessCode()
-	r.q.refusedAccess(r.code)
 	return true
 }
 
@@ -307,14 +311,13 @@ func (l *Link) emitReadData(r *response) bool {
 func (l *Link) addData(src span, q *queuePair, lent bool) (ok bool) {
 	b, h := &l.out, &l.header
 	src.bytes = src.bytes[:h.Len]
-	if lent && l.canLend(src.bytes) {
+	if lent && src.canLend() {
 		b.lender.lend(h, src, q)
 		return true
 	}
 	if mark := len(b.bytes); !lent {
-		if _, ok = dma(b.add(h), src.bytes); !ok {
+		if _, ok = src.grant.dma(b.add(h), src.bytes); !ok {
 			b.bytes = b.bytes[:mark]
-			l.faulted(LocalFault)
 		}
 	}
 	src.release()

@@ -46,6 +46,7 @@ const (
 	Ack
 	Nak
 	Data // the next bytes of the answer to a read or an atomic
+	Gone // ends that answer early: the memory is no longer there
 )
 
 // Atomic reports whether k carries operands.
@@ -199,7 +200,7 @@ func (s Service) Carries(k Kind) bool {
 	case UC:
 		return k == Send || k == SendImm || k == Write || k == WriteImm || k == More
 	default:
-		return s <= DC && k >= Send && k <= Data
+		return s <= DC && k >= Send && k <= Gone
 	}
 }
 

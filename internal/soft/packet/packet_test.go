@@ -39,6 +39,7 @@ var golden = []struct {
 	{Header{Kind: Nak, Code: MemoryGone}, "0c000000 00000000 00000000 05000000"},
 	{Header{Kind: Nak, Code: NotReady + 12}, "0c000000 00000000 00000000 2c000000"},
 	{Header{Kind: Data, Len: 8, Total: 8}, "0d000000 00000000 00000000 00080000"},
+	{Header{Kind: Gone}, "0e000000 00000000 00000000 00000000"},
 }
 
 func unhex(tb testing.TB, s string) []byte {
@@ -89,7 +90,8 @@ func TestGoldenGreeting(t *testing.T) {
 func TestMalformedHeaders(t *testing.T) {
 	for _, bad := range []Header{
 		{},
-		{Kind: Data + 1},
+		{Kind: Gone + 1},
+		{Kind: Gone, Len: 1},
 		{Kind: Send, Service: DC + 1},
 		{Kind: Read, Flags: Extended, Service: UC},
 		{Kind: Write, Flags: Extended, Service: UD},

@@ -1,0 +1,68 @@
+package soft
+
+import (
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
+)
+
+// holed returns registered memory whose page at hole has gone since.
+func (e *end) holed(n, hole int) *memory {
+	m := &memory{bytes: must(unix.Mmap(-1, 0, n, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON))}
+	m.MR = must(e.pd.Register(m.bytes, everyAccess))
+	e.tb.Cleanup(func() { check(e.tb, m.close()); check(e.tb, unix.Munmap(m.bytes)) })
+	page := os.Getpagesize()
+	check(e.tb, unix.Mprotect(m.bytes[hole/page*page:][:1], unix.PROT_NONE))
+	return m
+}
+
+func TestMemoryThatHasGoneFailsTheRequest(t *testing.T) {
+	const size = 1 << 20
+	type side struct {
+		op     driver.Opcode
+		remote bool
+	}
+	sides := map[string]side{
+		"source of a send": {driver.OpSend, false}, "receive": {driver.OpSend, true},
+		"source of a write": {driver.OpWrite, false}, "target of a write": {driver.OpWrite, true},
+		"source of a read": {driver.OpRead, true}, "target of a read": {driver.OpRead, false},
+		"word of an atomic": {driver.OpFetchAdd, true}, "result of an atomic": {driver.OpFetchAdd, false},
+	}
+	for name, c := range sides {
+		for where, at := range map[string]struct{ n, hole int }{"short": {8, 0}, "inside": {size, size / 3}, "end": {size, size - 1}} {
+			if c.op == driver.OpFetchAdd && at.n != 8 {
+				continue
+			}
+			t.Run(name+"/"+where, func(t *testing.T) {
+				eachPath(t, func(t *testing.T, a, b *end) {
+					// A first exchange lets shared memory agree on loans.
+					a.post(driver.SendRequest{Flags: driver.Signaled})
+					a.next(driver.Success)
+					local, remote := a.holed(at.n, at.hole), b.memory(at.n)
+					if c.remote {
+						local, remote = a.memory(at.n), b.holed(at.n, at.hole)
+					}
+					b.receive(remote.all()...)
+					a.post(access(c.op, local, remote))
+					judge := a
+					if c.op == driver.OpSend && c.remote {
+						judge = b // a send may complete when the link has it
+					}
+					judge.until("the end", func() bool { return len(judge.polled) > 0 })
+					b.poll()
+					for _, done := range append(judge.polled, b.polled...) {
+						if done.Status == driver.Success {
+							t.Fatalf("got %+v", done)
+						}
+					}
+					if a.link != nil && judge.polled[0].Status != Skipped && a.link.Fault() == NoFault && b.link.Fault() == NoFault {
+						t.Fatal("neither end knows why")
+					}
+				})
+			})
+		}
+	}
+}

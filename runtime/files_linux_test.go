@@ -1,0 +1,315 @@
+package runtime_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/verbena-rdma/verbena/internal/soft"
+	"github.com/verbena-rdma/verbena/internal/testenv"
+	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/pollers"
+	"github.com/verbena-rdma/verbena/rdmatest"
+	"github.com/verbena-rdma/verbena/runtime"
+)
+
+// mappedFile is a registered, writable, shared mapping.
+type mappedFile struct {
+	mr.LocalMemoryRegion
+	file *os.File
+}
+
+// onDisk returns a directory whose files the kernel will not pin for writing.
+func onDisk(t *testing.T) string {
+	if testenv.Device() != "" {
+		return "." // the lab's temporary directory is tmpfs
+	}
+	return t.TempDir()
+}
+
+func mapFile(t *testing.T, rt *runtime.Runtime, dir string, data []byte) mappedFile {
+	t.Helper()
+	f, err := os.CreateTemp(dir, "mapped")
+	check(t, err)
+	t.Cleanup(func() { check(t, errors.Join(f.Close(), os.Remove(f.Name()))) })
+	_, err = f.Write(data)
+	check(t, err)
+	buf, err := unix.Mmap(int(f.Fd()), 0, len(data), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	check(t, err)
+	r, err := rt.Register(buf)
+	check(t, err)
+	t.Cleanup(func() { check(t, errors.Join(r.Free(), r.Settle(testenv.Context(t)), unix.Munmap(buf))) })
+	return mappedFile{r, f}
+}
+
+// refusePins has the software device refuse to register more, as the kernel refuses a file.
+func refusePins(t *testing.T) {
+	soft.RefuseRegions.Store(true)
+	t.Cleanup(func() { soft.RefuseRegions.Store(false) })
+}
+
+func lendAndBorrow(t *testing.T, owner, borrower rdmatest.End, r mr.LocalMemoryRegion, a mr.Access) mr.RemoteMemoryRegion {
+	t.Helper()
+	lease, err := owner.Conn.Lend(testenv.Context(t), r, a, 0)
+	check(t, err)
+	remote, err := borrower.Conn.Borrow(lease.Token())
+	check(t, err)
+	return remote
+}
+
+func wantGone(t *testing.T, err error) {
+	t.Helper()
+	wantError(t, err, mr.ErrAccess)
+	wantText(t, err, "truncated")
+}
+
+// moveEveryWay writes from local, and reads into it, with every kind of call.
+// The peer's memory is theirs, which it has lent as remote.
+func moveEveryWay(t *testing.T, a, b rdmatest.End, local, theirs mr.LocalMemoryRegion, remote mr.RemoteMemoryRegion) {
+	ctx, size := testenv.Context(t), local.Len()
+	var parts []mr.LocalMemoryRegion
+	var batch []runtime.Transfer
+	for at, n := 0, 1; at < size; at, n = at+n, 3*n {
+		n = min(n, size-at)
+		parts = append(parts, slice(t, local, at, n))
+		batch = append(batch, runtime.Transfer{Local: parts[len(parts)-1], Remote: slice(t, remote, at, n)})
+	}
+	wait := func(f *pollers.Future) error {
+		_, err := f.Wait(ctx)
+		return err
+	}
+	together := func(call func(context.Context, mr.RemoteMemoryRegion, ...mr.LocalMemoryRegion) error) error {
+		errs := make([]error, len(batch))
+		var calls sync.WaitGroup
+		for i, p := range batch {
+			calls.Go(func() { errs[i] = call(ctx, p.Remote, p.Local) })
+		}
+		calls.Wait()
+		return errors.Join(errs...)
+	}
+	for i, way := range []struct{ write, read func() error }{
+		{func() error { return a.Conn.Write(ctx, remote, local) }, func() error { return a.Conn.Read(ctx, remote, local) }},
+		{func() error { return a.Conn.Write(ctx, remote, parts...) }, func() error { return wait(a.Conn.ReadAsync(ctx, remote, parts...)) }},
+		{func() error { return wait(a.Conn.WriteBatch(ctx, batch)) }, func() error { return wait(a.Conn.ReadBatch(ctx, batch)) }},
+		{func() error { return together(a.Conn.Write) }, func() error { return together(a.Conn.Read) }},
+	} {
+		want := pattern(uint64(i), size)
+		copy(local.Bytes(), want)
+		check(t, way.write())
+		clear(local.Bytes())
+		check(t, way.read())
+		wantUsable(t, a, b)
+		wantBytes(t, theirs.Bytes(), want)
+		wantBytes(t, local.Bytes(), want)
+	}
+
+	want := pattern(9, size)
+	copy(local.Bytes(), want)
+	written := a.Conn.WriteAsync(ctx, remote, local)
+	check(t, a.Conn.SendBytes(ctx, []byte("written")))
+	wantMessage(t, b.Conn, []byte("written"))
+	wantBytes(t, theirs.Bytes(), want)
+	check(t, wait(written))
+}
+
+func TestWritableFileMapping(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		const size = 600_001
+		ctx, m := testenv.Context(t), mapFile(t, a.Runtime, onDisk(t), make([]byte, size))
+		theirs, _, remote := share(t, b, a, make([]byte, size), mr.Read|mr.Write)
+		moveEveryWay(t, a, b, m.LocalMemoryRegion, theirs, remote)
+		stored, err := os.ReadFile(m.file.Name())
+		check(t, err)
+		wantBytes(t, stored, theirs.Bytes())
+
+		for _, n := range []int{100, 10_000, size} {
+			check(t, a.Conn.Send(ctx, slice(t, m.LocalMemoryRegion, 0, n)))
+			wantMessage(t, b.Conn, stored[:n])
+		}
+		clear(theirs.Bytes())
+		check(t, b.Conn.Read(ctx, lendAndBorrow(t, a, b, m.LocalMemoryRegion, mr.Read), theirs))
+		wantBytes(t, theirs.Bytes(), stored)
+
+		// Kernels before 6.5 pin even this.
+		if _, err := a.Conn.Lend(ctx, m.LocalMemoryRegion, mr.Write, 0); err != nil {
+			wantError(t, err, mr.ErrAccess)
+			wantText(t, err, "mr.Read alone", "tmpfs")
+			if testenv.Device() == "" {
+				t.Fatal(err)
+			}
+		}
+	})
+}
+
+// unpinnable returns a file that a's device will not register, and as much of b's memory.
+func unpinnable(t *testing.T, a, b rdmatest.End, size int) (m mappedFile, theirs mr.LocalMemoryRegion, remote mr.RemoteMemoryRegion) {
+	theirs, _, remote = share(t, b, a, make([]byte, size), mr.Read|mr.Write)
+	refusePins(t)
+	return mapFile(t, a.Runtime, onDisk(t), pattern(1, size)), theirs, remote
+}
+
+func TestMemoryThatIsNotPinnedIsCopied(t *testing.T) {
+	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
+		m, theirs, remote := unpinnable(t, a, b, 600_001)
+		moveEveryWay(t, a, b, m.LocalMemoryRegion, theirs, remote)
+		if n := a.Runtime.Stats().BytesCopied; n < 9*uint64(m.Len()) {
+			t.Fatalf("only %d bytes were copied", n)
+		}
+	})
+}
+
+func TestPinnedAndCopiedMemoryInOneRequest(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		const size = 70_000
+		ctx, own := testenv.Context(t), region(t, a.Runtime, pattern(2, 2*size))
+		theirs, _, remote := share(t, b, a, make([]byte, 3*size), mr.Read|mr.Write)
+		check(t, a.Conn.Write(ctx, remote, own))
+		refusePins(t)
+		m := mapFile(t, a.Runtime, onDisk(t), pattern(1, size))
+		list := []mr.LocalMemoryRegion{slice(t, own, 0, size), m.LocalMemoryRegion, slice(t, own, size, size)}
+		want := slices.Concat(list[0].Bytes(), list[1].Bytes(), list[2].Bytes())
+		check(t, a.Conn.Write(ctx, remote, list...))
+		clear(own.Bytes())
+		clear(m.Bytes())
+		check(t, a.Conn.Read(ctx, remote, list...))
+		wantUsable(t, a, b)
+		wantBytes(t, theirs.Bytes(), want)
+		wantBytes(t, slices.Concat(list[0].Bytes(), list[1].Bytes(), list[2].Bytes()), want)
+	})
+}
+
+func TestAbandonedCopyRunsToItsEnd(t *testing.T) {
+	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
+		m, theirs, remote := unpinnable(t, a, b, 1<<20)
+		for _, call := range []func(context.Context, mr.RemoteMemoryRegion, ...mr.LocalMemoryRegion) error{a.Conn.Write, a.Conn.Read} {
+			release := rdmatest.Hold(t, a.Conn)
+			ctx, cancel := context.WithCancel(testenv.Context(t))
+			wait := inBackground(func() error { return call(ctx, remote, m.LocalMemoryRegion) })
+			eventually(t, "it is posted", func() bool { return a.Runtime.Stats().InFlight == 1 })
+			cancel()
+			wantError(t, wait(), runtime.ErrInFlight)
+			release()
+			check(t, m.Settle(testenv.Context(t)))
+			wantUsable(t, a, b)
+			wantBytes(t, m.Bytes(), theirs.Bytes())
+			copy(theirs.Bytes(), pattern(2, m.Len()))
+		}
+	})
+}
+
+func TestTruncatedFileFailsOnlyItsRequests(t *testing.T) {
+	for name, dir := range map[string]func(*testing.T) string{"disk": onDisk, "temporary": (*testing.T).TempDir} {
+		t.Run(name, func(t *testing.T) {
+			eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+				const size, kept = 256 << 10, 64 << 10
+				ctx, m := testenv.Context(t), mapFile(t, a.Runtime, dir(t), pattern(1, size))
+				theirs, _, remote := share(t, b, a, make([]byte, size), mr.Read|mr.Write)
+				check(t, a.Conn.Write(ctx, remote, m.LocalMemoryRegion)) // so that it is pinned, if it can be
+				check(t, m.file.Truncate(kept))
+				head := slice(t, m.LocalMemoryRegion, 0, kept-4)
+				for _, n := range []int{8, 2000, 10_000, size - kept} {
+					r := slice(t, m.LocalMemoryRegion, head.Len(), n)
+					wantGone(t, a.Conn.Write(ctx, remote, r))
+					wantGone(t, a.Conn.Read(ctx, remote, r))
+					wantGone(t, a.Conn.Send(ctx, r))
+					_, err := a.Conn.SendAsync(ctx, head, r).Wait(ctx)
+					wantGone(t, err)
+					_, err = a.Conn.WriteBatch(ctx, []runtime.Transfer{{Local: head, Remote: remote}, {Local: r, Remote: remote}}).Wait(ctx)
+					wantGone(t, err)
+					_, err = a.Conn.Lend(ctx, r, mr.Read, 0)
+					wantGone(t, err)
+				}
+				check(t, a.Conn.Write(ctx, remote, head))
+
+				// What is sent now is the file's new content, and not pages that it has lost.
+				_, err := m.file.WriteAt(pattern(2, size), 0)
+				check(t, err)
+				check(t, a.Conn.Write(ctx, remote, m.LocalMemoryRegion))
+				wantUsable(t, a, b)
+				wantBytes(t, theirs.Bytes(), pattern(2, size))
+			})
+		})
+	}
+}
+
+func TestTruncatingALentFile(t *testing.T) {
+	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
+		const size, kept = 3 << 20, 64 << 10
+		ctx, m := testenv.Context(t), mapFile(t, a.Runtime, t.TempDir(), pattern(1, size))
+		remote, dst := lendAndBorrow(t, a, b, m.LocalMemoryRegion, mr.Read|mr.Write|mr.Atomic), region(t, b.Runtime, make([]byte, size))
+		check(t, m.file.Truncate(kept))
+		gone, word := slice(t, remote, kept, 8), slice(t, dst, 0, 8)
+		for range 200 { // more than may be served at once
+			wantGone(t, b.Conn.Read(ctx, gone, word))
+			_, err := b.Conn.FetchAdd(ctx, gone, 1)
+			wantGone(t, err)
+		}
+		wantGone(t, b.Conn.Read(ctx, remote, dst))
+		failed := b.Conn.ReadBatch(ctx, []runtime.Transfer{{Local: word, Remote: gone}, {Local: word, Remote: remote}})
+		check(t, b.Conn.Read(ctx, remote, slice(t, dst, 8, kept)))
+		_, err := failed.Wait(ctx)
+		wantGone(t, err)
+		wantBytes(t, dst.Bytes()[8:][:kept], pattern(1, kept))
+		wantUsable(t, a, b)
+
+		// A message might announce a write that has failed, so none may follow it.
+		written := b.Conn.WriteAsync(ctx, gone, word)
+		_ = b.Conn.SendBytes(ctx, []byte("written")) // it may have heard already
+		_, err = written.Wait(ctx)
+		wantGone(t, err)
+		_, err = a.Conn.Recv(ctx)
+		wantError(t, err, runtime.ErrPeerLost)
+		wantGone(t, err)
+	})
+}
+
+// punch takes away a page inside r, which only the transfer itself will find.
+func punch(t *testing.T, r mr.LocalMemoryRegion) {
+	page := os.Getpagesize()
+	check(t, unix.Mprotect(r.Bytes()[r.Len()/2/page*page:][:page], unix.PROT_NONE))
+}
+
+func TestMemoryThatGoesAmidACopy(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		ctx := testenv.Context(t)
+		m, _, remote := unpinnable(t, a, b, 600_000)
+		punch(t, m.LocalMemoryRegion)
+		wantGone(t, a.Conn.Write(ctx, remote, m.LocalMemoryRegion))
+		wantGone(t, a.Conn.Read(ctx, remote, m.LocalMemoryRegion))
+		wantUsable(t, a, b)
+
+		written := a.Conn.WriteAsync(ctx, remote, m.LocalMemoryRegion)
+		if a.Conn.SendBytes(ctx, []byte("written")) == nil {
+			t.Error("a message followed a write that failed")
+		}
+		_, err := written.Wait(ctx)
+		wantGone(t, err)
+	})
+}
+
+func TestMemoryThatGoesAmidATransfer(t *testing.T) {
+	for name, call := range map[string]func(*runtime.Conn, context.Context, mr.RemoteMemoryRegion, ...mr.LocalMemoryRegion) error{
+		"write": (*runtime.Conn).Write,
+		"read":  (*runtime.Conn).Read,
+		"send": func(c *runtime.Conn, ctx context.Context, _ mr.RemoteMemoryRegion, src ...mr.LocalMemoryRegion) error {
+			return c.Send(ctx, src...)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
+				const size = 1 << 20
+				ctx, m := testenv.Context(t), mapFile(t, a.Runtime, t.TempDir(), pattern(1, size))
+				_, _, remote := share(t, b, a, make([]byte, size), mr.Read|mr.Write)
+				punch(t, m.LocalMemoryRegion)
+				wantGone(t, call(a.Conn, ctx, remote, m.LocalMemoryRegion))
+				_, err := b.Conn.Recv(ctx)
+				wantError(t, err, runtime.ErrPeerLost)
+			})
+		})
+	}
+}
