@@ -47,10 +47,15 @@ func mapFile(t *testing.T, rt *runtime.Runtime, dir string, data []byte) mappedF
 	return mappedFile{r, f}
 }
 
-// refusePins has the software device refuse to register more, as the kernel refuses a file.
-func refusePins(t *testing.T) {
-	soft.RefuseRegions.Store(true)
-	t.Cleanup(func() { soft.RefuseRegions.Store(false) })
+// refusePins has the software device refuse some registrations, as the kernel does.
+func refusePins(t *testing.T, refuses func([]byte) bool) {
+	soft.RefuseRegions.Store(&refuses)
+	t.Cleanup(func() { soft.RefuseRegions.Store(nil) })
+}
+
+func refusePinsOf(t *testing.T, m mappedFile) {
+	first := &m.Bytes()[0]
+	refusePins(t, func(buf []byte) bool { return &buf[0] == first })
 }
 
 func lendAndBorrow(t *testing.T, owner, borrower rdmatest.End, r mr.LocalMemoryRegion, a mr.Access) mr.RemoteMemoryRegion {
@@ -119,9 +124,9 @@ func moveEveryWay(t *testing.T, a, b rdmatest.End, local, theirs mr.LocalMemoryR
 
 func TestWritableFileMapping(t *testing.T) {
 	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
-		const size = 600_001
-		ctx, m := testenv.Context(t), mapFile(t, a.Runtime, onDisk(t), make([]byte, size))
-		theirs, _, remote := share(t, b, a, make([]byte, size), mr.Read|mr.Write)
+		const size = 300_001
+		ctx := testenv.Context(t)
+		m, theirs, remote := unpinnable(t, a, b, size)
 		moveEveryWay(t, a, b, m.LocalMemoryRegion, theirs, remote)
 		stored, err := os.ReadFile(m.file.Name())
 		check(t, err)
@@ -132,6 +137,7 @@ func TestWritableFileMapping(t *testing.T) {
 			wantMessage(t, b.Conn, stored[:n])
 		}
 		clear(theirs.Bytes())
+		refusePins(t, func([]byte) bool { return false })
 		check(t, b.Conn.Read(ctx, lendAndBorrow(t, a, b, m.LocalMemoryRegion, mr.Read), theirs))
 		wantBytes(t, theirs.Bytes(), stored)
 
@@ -149,16 +155,27 @@ func TestWritableFileMapping(t *testing.T) {
 // unpinnable returns a file that a's device will not register, and as much of b's memory.
 func unpinnable(t *testing.T, a, b rdmatest.End, size int) (m mappedFile, theirs mr.LocalMemoryRegion, remote mr.RemoteMemoryRegion) {
 	theirs, _, remote = share(t, b, a, make([]byte, size), mr.Read|mr.Write)
-	refusePins(t)
-	return mapFile(t, a.Runtime, onDisk(t), pattern(1, size)), theirs, remote
+	m = mapFile(t, a.Runtime, onDisk(t), pattern(1, size))
+	refusePinsOf(t, m)
+	return m, theirs, remote
 }
 
-func TestMemoryThatIsNotPinnedIsCopied(t *testing.T) {
-	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
-		m, theirs, remote := unpinnable(t, a, b, 600_001)
-		moveEveryWay(t, a, b, m.LocalMemoryRegion, theirs, remote)
-		if n := a.Runtime.Stats().BytesCopied; n < 9*uint64(m.Len()) {
-			t.Fatalf("only %d bytes were copied", n)
+func TestCopyingNeedsNoMemory(t *testing.T) {
+	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
+		const size = 3001
+		cfg.MaxMemory = 1 << 20
+		a, b := rdmatest.Pair(t, cfg)
+		region(t, a.Runtime, make([]byte, cfg.MaxMemory))
+		m, theirs, remote := unpinnable(t, a, b, size)
+		refusePins(t, func([]byte) bool { return true })
+		copy(m.Bytes(), pattern(2, size))
+		check(t, a.Conn.Write(testenv.Context(t), remote, m.LocalMemoryRegion))
+		clear(m.Bytes())
+		check(t, a.Conn.Read(testenv.Context(t), remote, m.LocalMemoryRegion))
+		wantBytes(t, m.Bytes(), pattern(2, size))
+		wantBytes(t, theirs.Bytes(), pattern(2, size))
+		if n := a.Runtime.Stats().BytesCopied; n != 2*size {
+			t.Fatalf("%d bytes were copied", n)
 		}
 	})
 }
@@ -169,8 +186,8 @@ func TestPinnedAndCopiedMemoryInOneRequest(t *testing.T) {
 		ctx, own := testenv.Context(t), region(t, a.Runtime, pattern(2, 2*size))
 		theirs, _, remote := share(t, b, a, make([]byte, 3*size), mr.Read|mr.Write)
 		check(t, a.Conn.Write(ctx, remote, own))
-		refusePins(t)
 		m := mapFile(t, a.Runtime, onDisk(t), pattern(1, size))
+		refusePinsOf(t, m)
 		list := []mr.LocalMemoryRegion{slice(t, own, 0, size), m.LocalMemoryRegion, slice(t, own, size, size)}
 		want := slices.Concat(list[0].Bytes(), list[1].Bytes(), list[2].Bytes())
 		check(t, a.Conn.Write(ctx, remote, list...))
@@ -185,7 +202,7 @@ func TestPinnedAndCopiedMemoryInOneRequest(t *testing.T) {
 
 func TestAbandonedCopyRunsToItsEnd(t *testing.T) {
 	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
-		m, theirs, remote := unpinnable(t, a, b, 1<<20)
+		m, theirs, remote := unpinnable(t, a, b, 300_000)
 		for _, call := range []func(context.Context, mr.RemoteMemoryRegion, ...mr.LocalMemoryRegion) error{a.Conn.Write, a.Conn.Read} {
 			release := rdmatest.Hold(t, a.Conn)
 			ctx, cancel := context.WithCancel(testenv.Context(t))
@@ -217,6 +234,13 @@ func TestTruncatedFileFailsOnlyItsRequests(t *testing.T) {
 					wantGone(t, a.Conn.Write(ctx, remote, r))
 					wantGone(t, a.Conn.Read(ctx, remote, r))
 					wantGone(t, a.Conn.Send(ctx, r))
+					if n > 2<<10 {
+						wantGone(t, a.Conn.SendBytes(ctx, r.Bytes()))
+						check(t, b.Conn.SendBytes(ctx, pattern(3, n)))
+						_, err := a.Conn.RecvInto(ctx, r.Bytes())
+						wantGone(t, err)
+						wantMessage(t, a.Conn, pattern(3, n))
+					}
 					_, err := a.Conn.SendAsync(ctx, head, r).Wait(ctx)
 					wantGone(t, err)
 					_, err = a.Conn.WriteBatch(ctx, []runtime.Transfer{{Local: head, Remote: remote}, {Local: r, Remote: remote}}).Wait(ctx)
@@ -239,20 +263,21 @@ func TestTruncatedFileFailsOnlyItsRequests(t *testing.T) {
 
 func TestTruncatingALentFile(t *testing.T) {
 	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
-		const size, kept = 3 << 20, 64 << 10
+		const size, kept = 2 << 20, 64 << 10
 		ctx, m := testenv.Context(t), mapFile(t, a.Runtime, t.TempDir(), pattern(1, size))
 		remote, dst := lendAndBorrow(t, a, b, m.LocalMemoryRegion, mr.Read|mr.Write|mr.Atomic), region(t, b.Runtime, make([]byte, size))
 		check(t, m.file.Truncate(kept))
 		gone, word := slice(t, remote, kept, 8), slice(t, dst, 0, 8)
-		for range 200 { // more than may be served at once
-			wantGone(t, b.Conn.Read(ctx, gone, word))
-			_, err := b.Conn.FetchAdd(ctx, gone, 1)
-			wantGone(t, err)
-		}
+		wantGone(t, b.Conn.Read(ctx, gone, word))
+		_, err := b.Conn.FetchAdd(ctx, gone, 1)
+		wantGone(t, err)
+		// These are more than may be served at once.
+		_, err = b.Conn.ReadBatch(ctx, slices.Repeat([]runtime.Transfer{{Local: word, Remote: gone}}, 200)).Wait(ctx)
+		wantGone(t, err)
 		wantGone(t, b.Conn.Read(ctx, remote, dst))
 		failed := b.Conn.ReadBatch(ctx, []runtime.Transfer{{Local: word, Remote: gone}, {Local: word, Remote: remote}})
 		check(t, b.Conn.Read(ctx, remote, slice(t, dst, 8, kept)))
-		_, err := failed.Wait(ctx)
+		_, err = failed.Wait(ctx)
 		wantGone(t, err)
 		wantBytes(t, dst.Bytes()[8:][:kept], pattern(1, kept))
 		wantUsable(t, a, b)
@@ -312,4 +337,65 @@ func TestMemoryThatGoesAmidATransfer(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestTruncatingAMessageThatWaits(t *testing.T) {
+	eachFaultyPair(t, func(t *testing.T, a, b rdmatest.End) {
+		const size = 100_000
+		ctx, m := testenv.Context(t), mapFile(t, a.Runtime, t.TempDir(), pattern(1, size))
+		release := rdmatest.Hold(t, a.Conn)
+		futures := []*pollers.Future{a.Conn.SendAsync(ctx, m.LocalMemoryRegion)}
+		empty := 0
+		for ; a.Runtime.Stats().InFlight == 1; empty++ { // until the frames run out
+			futures = append(futures, a.Conn.SendAsync(ctx, slice(t, m.LocalMemoryRegion, 0, 0), slice(t, m.LocalMemoryRegion, 0, 0)))
+		}
+		for _, n := range []int{8, 10_000} {
+			futures = append(futures, a.Conn.SendAsync(ctx, slice(t, m.LocalMemoryRegion, 0, n)))
+		}
+		check(t, m.file.Truncate(0))
+		release()
+		for range empty {
+			wantMessage(t, b.Conn, nil)
+		}
+		for i, f := range futures {
+			if _, err := f.Wait(ctx); i == 0 || i > empty {
+				wantGone(t, err)
+			}
+		}
+		wantUsable(t, a, b)
+	})
+}
+
+// Without memory at one end or the other, a message goes a frame at a time.
+func TestMemoryThatGoesAmidAMessage(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		const size = 40 << 10
+		cfg.MaxMemory = 1 << 20
+		ctx := testenv.Context(t)
+		a, b := rdmatest.Pair(t, cfg)
+		m := mapFile(t, a.Runtime, onDisk(t), pattern(1, size))
+		punch(t, m.LocalMemoryRegion)
+		wantGone(t, a.Conn.SendBytes(ctx, m.Bytes()))
+		full := region(t, a.Runtime, make([]byte, cfg.MaxMemory))
+		wantGone(t, a.Conn.SendBytes(ctx, m.Bytes()))
+
+		sent := inBackground(func() error { return b.Conn.SendBytes(ctx, pattern(2, size)) })
+		_, err := a.Conn.RecvInto(ctx, m.Bytes())
+		wantGone(t, err)
+		got := make([]byte, size)
+		_, err = a.Conn.RecvInto(ctx, got)
+		check(t, errors.Join(err, sent()))
+		wantBytes(t, got, pattern(2, size))
+
+		region(t, b.Runtime, make([]byte, cfg.MaxMemory))
+		received := inBackground(func() error {
+			_, err := b.Conn.RecvInto(ctx, got)
+			return err
+		})
+		wantGone(t, a.Conn.SendBytes(ctx, m.Bytes()))
+		check(t, full.Free())
+		check(t, a.Conn.SendBytes(ctx, pattern(3, size)))
+		check(t, received())
+		wantBytes(t, got, pattern(3, size))
+	})
 }

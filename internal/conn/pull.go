@@ -4,10 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/guard"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
@@ -68,8 +69,13 @@ func (c *Conn) pieceArrived(f *wire.Frame) error {
 	case len(f.Data) > len(p.rest):
 		return errors.New("it sent more than was pulled")
 	}
+	if !guard.Copy(p.rest, f.Data) {
+		c.endPull(mem.ErrGone)
+		c.askToPull(c.backlog.At(0).id, 0, 0)
+		return nil
+	}
 	c.counters.BytesCopied += uint64(len(f.Data))
-	if p.rest = p.rest[copy(p.rest, f.Data):]; len(p.rest) > 0 {
+	if p.rest = p.rest[len(f.Data):]; len(p.rest) > 0 {
 		return nil
 	}
 	c.endPull(nil)
@@ -109,7 +115,11 @@ func (c *Conn) pullArrived(f *wire.Frame) error {
 func (c *Conn) postPieces() {
 	for s := &c.supplying; s.left > 0 && c.canSend(1, wire.FrameSize, credit.Chunk); {
 		n := min(s.left, wire.FrameSize-wire.Piece.DataOffset())
-		s.message.copyOut(c.frameData(wire.Piece, n))
+		if !s.message.tryCopyOut(c.frameData(wire.Piece, n)) {
+			c.withdraw(s.message, mem.ErrGone)
+			c.postControl()
+			return
+		}
 		c.sendFrame(&wire.Frame{Kind: wire.Piece, ID: s.heard - 1}, n)
 		c.counters.BytesCopied += uint64(n)
 		s.left -= n
@@ -130,8 +140,12 @@ func (c *Conn) stopSupplying(r *request) {
 }
 
 // keepOwnCopy lets SendBytes return while the peer may still pull the message again.
-func (r *request) keepOwnCopy() {
-	if len(r.holds) == 0 && len(r.sources) > 0 {
-		r.sources[0] = slices.Clone(r.sources[0])
+// It reports false if the caller's memory has gone.
+func (r *request) keepOwnCopy() bool {
+	if len(r.holds) > 0 || len(r.sources) == 0 {
+		return true
 	}
+	theirs := r.sources[0]
+	r.sources[0] = make([]byte, len(theirs))
+	return guard.Copy(r.sources[0], theirs)
 }

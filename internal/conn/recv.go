@@ -3,9 +3,11 @@ package conn
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/guard"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
@@ -52,12 +54,16 @@ func (c *Conn) RecvInto(ctx context.Context, p []byte) (size int, err error) {
 		case size > len(p):
 			c.leaveRecv()
 			return size, io.ErrShortBuffer
+		case size > wire.MaxPayload && !guard.Reaches(p[:size]):
+			err = mem.ErrGone
 		case c.inbox.Len() > 0:
 			region := c.inbox.Pop().region
 			c.counters.BytesCopied += uint64(size)
 			c.received(size)
 			c.leaveRecv()
-			copy(p, region.Bytes())
+			if !guard.Copy(p, region.Bytes()) {
+				return 0, errors.Join(fmt.Errorf("verbena: a message was lost: %w", mem.ErrGone), region.Free())
+			}
 			return size, region.Free()
 		case c.backlog.At(0).kind != wire.Ask:
 			c.copyFromSlots(p[:size])

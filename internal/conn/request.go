@@ -59,7 +59,7 @@ type outcome struct {
 	operands     [2]uint64
 	result       uint64
 	batch        bool
-	mayFault     bool // some of its memory is from Register
+	mayFault     bool // some of its memory is not the allocator's
 	proofDue     bool // an iWARP write whose trailing read is not posted yet
 	doomed       bool // by FailNext
 	interrupted  bool // by Close
@@ -213,7 +213,9 @@ func (c *Conn) await(ctx context.Context, r *request) (result uint64, err error)
 		inFlight := r.stage != finished && !c.withdraw(r, err)
 		if inFlight {
 			r.Abandon()
-			r.keepOwnCopy()
+			if !r.keepOwnCopy() {
+				c.lose(mem.ErrGone)
+			}
 			r.orphan = true
 		}
 		c.pump()

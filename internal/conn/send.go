@@ -3,11 +3,13 @@ package conn
 import (
 	"context"
 	"fmt"
+	"runtime/debug"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
+	"github.com/verbena-rdma/verbena/internal/guard"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/mr"
@@ -64,7 +66,7 @@ func (c *Conn) SendBytes(ctx context.Context, p []byte) error {
 		c.unlock()
 	}
 	r := c.newRequest(driver.OpSend)
-	r.sources, r.size = append(r.sources, p), len(p)
+	r.sources, r.size, r.mayFault = append(r.sources, p), len(p), true
 	if _, err := c.submitMessage(ctx, r, false); err != nil {
 		return err
 	}
@@ -186,10 +188,13 @@ func (c *Conn) submitMessage(ctx context.Context, r *request, async bool) (*engi
 		// Registering or copying may take long. It comes after admission so that
 		// blocked senders hold no memory of ours.
 		c.mu.Unlock()
-		copied := c.prepareParts(r)
+		copied, ok := c.prepareParts(r)
 		c.mu.Lock()
 		c.counters.BytesCopied += uint64(copied)
-		if err = c.refusal; err != nil {
+		if err = c.refusal; !ok {
+			err = mem.ErrGone
+		}
+		if err != nil {
 			c.account.Refund(r.size)
 		}
 	}
@@ -237,14 +242,16 @@ func (c *Conn) postEager(r *request) bool {
 	if !c.canSend(frames, min(wire.HeaderSize+r.size, wire.FrameSize), credit.Message) {
 		return false
 	}
+	switch sent := c.postFrames(r, f, frames); sent {
+	case frames:
+	case 0:
+		c.withdraw(r, mem.ErrGone)
+		return true
+	default: // the peer waits for the rest
+		c.lose(mem.ErrGone)
+	}
 	c.messages.remove(r)
 	r.stage = committed
-	for left := r.size; frames > 0; frames-- {
-		n := min(left, wire.FrameSize-f.Kind.DataOffset())
-		r.copyOut(c.frameData(f.Kind, n))
-		c.sendFrame(&f, n)
-		f, left = wire.Frame{Kind: wire.More}, left-n
-	}
 	c.counters.BytesCopied += uint64(r.size)
 	if c.state < ending && !r.doomed { // otherwise the teardown fails it
 		c.finish(r, nil)
@@ -252,7 +259,43 @@ func (c *Conn) postEager(r *request) bool {
 	return true
 }
 
-// copyOut fills dst with the message's next bytes.
+// postFrames stops short if r's memory has gone.
+func (c *Conn) postFrames(r *request, f wire.Frame, frames int) (sent int) {
+	if r.mayFault {
+		if frames > 1 && !r.sourcesRemain() {
+			return 0
+		}
+		defer guard.Catch(debug.SetPanicOnFault(true))
+	}
+	for left := r.size; sent < frames; sent++ {
+		n := min(left, wire.FrameSize-f.Kind.DataOffset())
+		r.copyOut(c.frameData(f.Kind, n))
+		c.sendFrame(&f, n)
+		f, left = wire.Frame{Kind: wire.More}, left-n
+	}
+	return sent
+}
+
+// sourcesRemain reports false if a file of the message's has been truncated.
+func (r *request) sourcesRemain() bool {
+	if r.mayFault {
+		for _, src := range r.sources {
+			if !guard.Reaches(src) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// tryCopyOut is copyOut that reports false if the memory has gone.
+func (r *request) tryCopyOut(dst []byte) (ok bool) {
+	defer guard.Catch(debug.SetPanicOnFault(true))
+	r.copyOut(dst)
+	return true
+}
+
+// copyOut fills dst with the message's next bytes. It may fault.
 func (r *request) copyOut(dst []byte) {
 	for at := &r.source; len(dst) > 0; {
 		src := r.sources[at.segment]

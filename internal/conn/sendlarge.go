@@ -6,6 +6,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
@@ -22,31 +23,34 @@ type ask struct {
 // prepareParts readies a large message for the bulk queue pair: from where it
 // is if the device can reach that, or else from a copy, whose size it returns.
 // If neither can be pinned, it leaves no segments, and the message goes in chunks.
-func (c *Conn) prepareParts(r *request) (copied int) {
+// It reports false if the memory has gone.
+func (c *Conn) prepareParts(r *request) (copied int, ok bool) {
 	if len(r.segments) > 0 && c.findKeys(r) && c.listParts(r, nil) <= wire.MaxParts {
-		return 0
+		return 0, true
 	}
 	r.segments = r.segments[:0]
 	region, err := c.env.Heap.AllocInternal(r.size)
 	if err != nil {
-		return 0
+		return 0, true
 	}
 	u, err := c.hold(context.Background(), r, region, true)
 	_ = region.Free() // the hold keeps it until the request ends
 	if err != nil {
-		return 0
+		return 0, true
 	}
 	key, err := u.Key(c.device.domain)
 	if err == nil && r.size <= wire.MaxParts*wire.MaxPartSize {
-		r.copyOut(u.Bytes())
+		if !r.tryCopyOut(u.Bytes()) {
+			return 0, false
+		}
 		clear(r.sources)
 		r.sources, r.source = append(r.sources[:0], u.Bytes()), cursor{}
 		r.segments = append(r.segments, segment{addr: region.Addr(), len: r.size, key: key})
-		return r.size
+		return r.size, true
 	}
 	u.End()
 	r.holds = r.holds[:len(r.holds)-1]
-	return 0
+	return 0, true
 }
 
 // findKeys registers a message's regions. Empty ones have a hold but no segment.
@@ -125,7 +129,10 @@ func (c *Conn) grantArrived(f *wire.Frame) error {
 		}
 		// Posted receives cannot be recalled, so an aborted message uses them up
 		// with empty parts.
-		if r != nil {
+		if r != nil && !r.sourcesRemain() {
+			a.request = nil
+			c.finish(r, mem.ErrGone)
+		} else if r != nil {
 			r.stage, r.posted = committed, a.parts
 		}
 		c.granted.Push(a)
@@ -173,7 +180,11 @@ func (c *Conn) partSent() {
 func (c *Conn) postChunks() {
 	for r := c.copying.first; r != nil && c.canSend(1, wire.FrameSize, credit.Chunk); r = c.copying.first {
 		n := min(r.size-r.cursor.offset, wire.FrameSize-wire.Chunk.DataOffset())
-		r.copyOut(c.frameData(wire.Chunk, n))
+		if !r.tryCopyOut(c.frameData(wire.Chunk, n)) {
+			c.withdraw(r, mem.ErrGone)
+			c.postControl()
+			continue
+		}
 		c.sendFrame(&wire.Frame{Kind: wire.Chunk, ID: r.askID}, n)
 		c.counters.BytesCopied += uint64(n)
 		if r.cursor.offset += n; r.cursor.offset == r.size && c.state < ending {

@@ -96,7 +96,9 @@ var cases = []struct {
 		})
 		exposed := gather(r, "Expose", func(i int) *pollers.Exposure { return must(b.Expose(local[i], mr.Read)) })
 		far := must(b.Expose(must(own(r, mr.NewAllocator(mr.AllocatorConfig{})).Alloc(r.n*item)), mr.Read))
-		r.once("Read-list", func() { must(a.Read(r.ctx, mr.NewRemote(far.Addr, far.Len, far.RemoteKey, mr.Read), local...).Wait(r.ctx)) })
+		r.once("Read-list", func() {
+			must(a.Read(r.ctx, mr.NewRemote(far.Addr, far.Len, far.RemoteKey, mr.Read), local...).Wait(r.ctx))
+		})
 		check(far.Close())
 		r.each("Exposure.Close", func(i int) { check(exposed[i].Close()) })
 	}},

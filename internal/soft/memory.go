@@ -119,13 +119,13 @@ var regions = sync.Pool{New: func() any { return new(region) }}
 
 func needsLocalWrite(a driver.Access) bool { return a&(driver.RemoteWrite|driver.RemoteAtomic) != 0 }
 
-// RefuseRegions makes every registration in the process fail while it is set. Tests
-// use it to stand in for a kernel that will not pin.
-var RefuseRegions atomic.Bool
+// RefuseRegions, while it is set, chooses registrations in the process that fail.
+// Tests use it to stand in for a kernel that will not pin.
+var RefuseRegions atomic.Pointer[func(buf []byte) bool]
 
 func (pd *domain) Register(buf []byte, access driver.Access) (driver.MR, error) {
-	switch {
-	case RefuseRegions.Load():
+	switch refuses := RefuseRegions.Load(); {
+	case refuses != nil && (*refuses)(buf):
 		return nil, syscall.EFAULT
 	case len(buf) == 0:
 		return nil, invalid("a region cannot be empty")
