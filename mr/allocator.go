@@ -4,7 +4,7 @@ import "github.com/verbena-rdma/verbena/internal/mem"
 
 // AllocatorConfig configures an [Allocator]. The zero value works.
 type AllocatorConfig struct {
-	// MaxMemory bounds the bytes of all slabs together. 0 means half of the
+	// MaxMemory bounds the pages that the allocator holds. 0 means half of the
 	// machine's memory, or of the cgroup's if that is less. Under 16 MiB, freed
 	// regions are not cached for each processor, which is slower but leaves fewer gaps.
 	MaxMemory int64
@@ -22,7 +22,7 @@ func NewAllocator(cfg AllocatorConfig) *Allocator {
 // Alloc returns a region of n zeroed bytes, which the caller frees. It is
 // aligned to 64 bytes, and to 4 KiB from that size up. Alloc never waits for
 // memory to be freed: at the limit it returns [ErrNoMemory]. Regions never move,
-// so the gaps between those of different sizes count towards the limit.
+// so a page counts towards the limit while any region lies in it.
 func (a *Allocator) Alloc(n int) (LocalMemoryRegion, error) {
 	r, err := (*mem.Allocator)(a).Alloc(n)
 	return LocalMemoryRegion(r), err

@@ -30,8 +30,13 @@
 //
 // An allocator maps slabs as it needs them, up to [AllocatorConfig.MaxMemory].
 // The first has 64 KiB, and each later one adds up to an eighth, or enough for
-// the allocation. A slab that is idle for a second or two is returned to the
-// system. A kernel device pins every slab that it uses, which counts against
-// "ulimit -l". Reaching either limit gives [ErrNoMemory], with a message that
-// names the limit.
+// the allocation. Pages that stay free for a second or two are returned to the
+// system, but for an eighth of what is in use, and at the limit they make room at
+// once. Only those that a kernel device has registered together with bytes that a
+// request or lease still holds must wait for its end.
+//
+// What a kernel device uses it pins, which counts against "ulimit -l". Where that
+// is ample, a slab or a registered buffer is pinned whole. Otherwise it is pinned
+// in pieces, and those that are idle give way to others. Reaching either limit
+// gives [ErrNoMemory], with a message that names the limit.
 package mr

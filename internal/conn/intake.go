@@ -41,7 +41,7 @@ type inbound struct {
 	inbox        fifo.Queue[message]
 	filling      fifo.Queue[filling]
 	partsPosted  int
-	keyHold      mem.Use
+	spareHolds   []*mem.Use // for filling
 	pulling      pulling
 	receivers    requestList
 	idleReceiver *request // spares a lone receiver the cache of requests
@@ -261,6 +261,9 @@ func (c *Conn) dropIncomplete() bool {
 		if f := c.backlog.At(i); f.kind != wire.More {
 			before += max(f.packed, 1)
 		}
+	}
+	for i := range c.filling.Len() {
+		c.endPartsHold(c.filling.At(i).hold)
 	}
 	c.whole, c.asksHeld, c.filling = min(c.whole, before), 0, fifo.Queue[filling]{}
 	return dropped

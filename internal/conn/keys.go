@@ -36,10 +36,11 @@ func (c *Conn) makeKey(l *Lease, a mem.Access) (err error) {
 	}
 	// No window can bind to memory that the device may not write.
 	if c.device.useWindows.Load() && l.token.Len <= maxWindowSize && !l.hold.ReadOnly() {
-		if l.parent, err = l.hold.MR(c.device.domain); err != nil {
-			return err
+		// Without a parent, a registration may still do: one that only reads pins more kinds of memory.
+		if l.parent, err = l.hold.MR(c.device.domain); err == nil {
+			l.window = c.takeWindow()
 		}
-		if l.window = c.takeWindow(); l.window != nil {
+		if l.window != nil {
 			l.window.binds++
 			l.token.Key = l.window.NextKey()
 			return nil
@@ -49,7 +50,7 @@ func (c *Conn) makeKey(l *Lease, a mem.Access) (err error) {
 	if a != mem.Read {
 		access |= rdma.LocalWrite
 	}
-	if l.own, err = c.device.domain.Register(l.hold.Bytes(), access); err == nil {
+	if l.own, err = c.device.domain.RegisterLease(l.hold.Bytes(), access); err == nil {
 		l.token.Key = l.own.RemoteKey()
 	}
 	return err

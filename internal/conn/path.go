@@ -76,7 +76,7 @@ func (e *Env) newConn(at port, terms terms) (_ *Conn, err error) {
 	c := &Conn{terms: terms, env: e, device: at.device, stopped: make(chan struct{}), done: make(chan struct{})}
 	c.allocTurns = make(chan struct{}, maxAllocAsks)
 	c.control.Prepare()
-	if err := c.ring.open(e.reserve, at.device.domain); err != nil {
+	if err := c.ring.open(e.reserve, at.device); err != nil {
 		return nil, err
 	}
 	if c.sq.depth = maxSendDepth; at.device.attr.VendorID == driver.VendorSoftRoCE {

@@ -13,20 +13,24 @@ type filling struct {
 	id    uint64
 	bytes []byte
 	got   int
-	parts int // receives still posted; 0 if it comes in chunks
+	hold  *mem.Use // keeps the key of the posted receives valid
+	parts int      // receives still posted; 0 if it comes in chunks
 }
 
 func (c *Conn) canGrant(f *heldFrame) bool {
 	return c.filling.Len() < wire.MaxParts && c.partsPosted+wire.Parts(f.data).Len() <= wire.MaxParts
 }
 
-// grant answers the Ask at the head of the backlog. The region is nobody's
-// until it leaves the inbox, so the posted receives need no hold on it.
+// grant answers the Ask at the head of the backlog.
 func (c *Conn) grant(region mem.Local) {
 	f := c.backlog.At(0)
 	parts, verdict := wire.Parts(f.data), wire.Direct
-	key, err := c.keyOf(region)
-	if err != nil || parts.Len() == 0 {
+	var hold *mem.Use
+	var key uint32
+	if parts.Len() > 0 {
+		hold, key = c.holdForParts(region)
+	}
+	if hold == nil {
 		parts, verdict = nil, wire.Copy
 	}
 	addr := region.Addr()
@@ -36,17 +40,33 @@ func (c *Conn) grant(region mem.Local) {
 	}
 	c.partsPosted += parts.Len()
 	c.inbox.Push(message{region: region, id: f.id, pending: true})
-	c.filling.Push(filling{id: f.id, bytes: region.Bytes(), parts: parts.Len()})
+	c.filling.Push(filling{id: f.id, bytes: region.Bytes(), hold: hold, parts: parts.Len()})
 	c.answerAsk(0, verdict)
 }
 
-func (c *Conn) keyOf(region mem.Local) (uint32, error) {
-	u := &c.keyHold
-	if err := u.Begin(region, true); err != nil {
-		return 0, err
+// holdForParts gives nil if the region cannot be pinned.
+func (c *Conn) holdForParts(region mem.Local) (u *mem.Use, key uint32) {
+	if n := len(c.spareHolds); n > 0 {
+		u, c.spareHolds = c.spareHolds[n-1], c.spareHolds[:n-1]
+	} else {
+		u = new(mem.Use)
 	}
-	defer u.End()
-	return u.Key(c.device.domain)
+	err := u.Begin(region, true)
+	if err == nil {
+		key, err = u.Key(c.device.domain)
+	}
+	if err != nil {
+		c.endPartsHold(u)
+		return nil, 0
+	}
+	return u, key
+}
+
+func (c *Conn) endPartsHold(u *mem.Use) {
+	if u != nil {
+		u.End()
+		c.spareHolds = append(c.spareHolds, u)
+	}
 }
 
 func (c *Conn) postBulkRecv(id uint32, into driver.SGE) {
@@ -88,6 +108,7 @@ func (c *Conn) chunkArrived(chunk *wire.Frame) error {
 // in the region, ever reaches the application.
 func (c *Conn) endFilling(i int) {
 	f := c.filling.Remove(i)
+	c.endPartsHold(f.hold)
 	at := c.inbox.Len() - 1
 	for !c.inbox.At(at).pending || c.inbox.At(at).id != f.id {
 		at--

@@ -19,23 +19,37 @@ const (
 	proofOffset = wordsCell*wire.FrameSize + 8*sendEntries
 )
 
+// cardQueueBytes is about what a card locks for a connection's queue pairs and
+// its part of a completion queue: 94 KiB on mlx5.
+const cardQueueBytes = 96 << 10
+
 // ring is the registered memory that frames pass through.
 type ring struct {
-	hold  mem.Use
-	bytes []byte
-	addr  uint64
-	key   uint32
+	admission mem.Admission
+	hold      mem.Use
+	bytes     []byte
+	addr      uint64
+	key       uint32
 }
 
-func (r *ring) open(a *mem.Allocator, d *mem.Domain) error {
+// open also claims the locked memory of the whole connection.
+func (r *ring) open(a *mem.Allocator, d *Device) (err error) {
+	locked := ringSize
+	if d.attr.VendorID != driver.VendorSoftRoCE && d.attr.VendorID != driver.VendorSoftIWARP {
+		locked += cardQueueBytes
+	}
+	if r.admission, err = d.domain.Admit(locked); err != nil {
+		return err
+	}
 	region, err := a.AllocInternal(ringSize)
 	if err != nil {
+		r.close()
 		return err
 	}
 	err = r.hold.Begin(region, true)
 	if err == nil {
 		r.bytes, r.addr = r.hold.Bytes(), region.Addr()
-		r.key, err = r.hold.Key(d)
+		r.key, err = r.hold.Key(d.domain)
 	}
 	_ = region.Free() // the hold keeps it until close
 	if err != nil {
@@ -47,6 +61,7 @@ func (r *ring) open(a *mem.Allocator, d *mem.Domain) error {
 func (r *ring) close() {
 	r.bytes = nil
 	r.hold.End()
+	r.admission.End()
 }
 
 func (r *ring) cell(i, n int) []byte { return r.bytes[i*wire.FrameSize:][:n] }

@@ -47,3 +47,10 @@ func (p *addressPool) put(mapping []byte) {
 	order := orderOf(len(mapping))
 	p.free[order] = append(p.free[order], mapping)
 }
+
+// discard makes a mapping read as zero.
+func discard(mapping []byte) {
+	if !returnToSystem(mapping) {
+		clear(mapping)
+	}
+}

@@ -17,15 +17,16 @@ var errClosed = fmt.Errorf("mr: allocator is closed: %w", net.ErrClosed)
 
 // Config configures an Allocator.
 type Config struct {
-	MaxMemory int64 // of all slabs; 0: half of the machine's or the cgroup's memory
-	// Sparse forgoes huge pages, so that only the pages that are touched are resident.
+	MaxMemory int64 // 0: half of the machine's or the cgroup's memory
+	// Sparse is for the connections' own buffers. It forgoes huge pages, so that only
+	// the pages that are touched are resident, and may pin the last of the locked memory.
 	Sparse bool
 }
 
 // Stats is a snapshot of an Allocator.
 type Stats struct {
-	Regions   int // from Alloc, Register and Adopt, until they are recycled
-	SlabBytes int64
+	Regions   int   // from Alloc, Register and Adopt, until they are recycled
+	SlabBytes int64 // what counts against MaxMemory: the slabs' pages that have not been returned
 }
 
 // Allocator hands out memory that devices can use. The zero value has the
@@ -58,6 +59,7 @@ func (a *Allocator) setUp() {
 		limit = availableMemory() / 2
 	}
 	a.limit = int(min(limit, maxLimit))
+	a.heap.limit = a.limit
 	a.heap.roomy = !a.config.Sparse && min(int64(a.limit), pinnableMemory()) >= plentiful
 	a.caching = a.limit >= minCachingLimit
 	a.errFull = fmt.Errorf("%w: MaxMemory (%d bytes) has no room left; free some regions, or raise it", ErrNoMemory, limit)
@@ -96,7 +98,7 @@ func (a *Allocator) take(n int, counted bool) (b *block, dirty int, err error) {
 	c, size := classOf(n)
 	home := a.lockCache()
 	if b, dirty = home.pop(c), size; b == nil {
-		b, dirty = a.heap.get(c, size, false)
+		b, dirty = a.heap.get(c, size, usual)
 	}
 	if b == nil {
 		home.mu.Unlock()
@@ -126,42 +128,74 @@ func (a *Allocator) refuse(n int) error {
 }
 
 // grow gets a block from a new slab. At the limit it turns to the caches, and
-// then trades the idle slabs for one that is large enough.
+// then trades the idle slabs and the free pages for what it needs.
 func (a *Allocator) grow(c class, size int) (b *block, dirty int, err error) {
 	a.growing.Lock()
 	defer a.growing.Unlock()
-	if b, dirty = a.heap.get(c, size, false); b != nil {
-		return b, dirty, nil
+	if b, dirty, err = a.getOrMap(c, size, usual); b != nil || err != nil {
+		return b, dirty, err
 	}
-	need := max(size, pageSize)
-	n := a.heap.plan(need, a.limit)
-	if n == 0 {
-		a.flushCaches()
-		if b, dirty = a.heap.get(c, size, true); b != nil {
-			return b, dirty, nil
+	a.flushCaches()
+	// Other goroutines may take the room that this one makes, and then it makes more.
+	for need, roomMade := max(size, pageSize), true; ; roomMade = a.heap.makeRoom(need) {
+		if b, dirty, err = a.getOrMap(c, size, desperate); b != nil || err != nil {
+			return b, dirty, err
 		}
-		if all, idle := a.heap.size(); all-idle+need <= a.limit {
-			release(a.heap.evict(everySlab))
-		}
-		if n = a.heap.plan(need, a.limit); n == 0 {
+		if _, _, used := a.heap.size(); used+need > a.limit {
 			return nil, 0, a.errFull
 		}
+		idle := a.heap.evict(everySlab)
+		if !roomMade && idle == nil {
+			break
+		}
+		release(idle)
 	}
-	mapping, err := addresses.take(n, !a.config.Sparse)
+	if b, dirty = a.heap.get(c, size, lastResort); b == nil {
+		return nil, 0, a.errFull
+	}
+	return b, dirty, nil
+}
+
+// getOrMap gives nil if the limit has no room.
+func (a *Allocator) getOrMap(c class, size int, how effort) (b *block, dirty int, err error) {
+	if b, dirty = a.heap.get(c, size, how); b != nil {
+		return b, dirty, nil
+	}
+	n := a.heap.plan(max(size, pageSize))
+	if n == 0 {
+		return nil, 0, nil
+	}
+	sl, err := a.newSlab(n)
 	if err != nil {
 		return nil, 0, fmt.Errorf("%w: cannot map %d bytes: %w", ErrNoMemory, n, err)
 	}
-	b, dirty = a.heap.grow(&slab{segment: segment{data: mapping[:n:n], owner: a}, mapping: mapping}, c, size)
-	if _, idle := a.heap.size(); idle > 0 { // a Free came in between, and the block is from there
+	if b, dirty = a.heap.grow(sl, c, size); b == nil {
+		addresses.put(sl.mapping)
+	} else if _, idle, _ := a.heap.size(); idle > 0 { // a Free came in between, and the block is from there
 		a.slabIdled()
 	}
 	return b, dirty, nil
 }
 
+func (a *Allocator) newSlab(n int) (*slab, error) {
+	mapping, err := addresses.take(n, !a.config.Sparse)
+	if err != nil {
+		return nil, err
+	}
+	sl := &slab{owner: a, mapping: mapping}
+	sl.data, sl.segment.slab, sl.first = mapping[:n:n], sl, span{slab: sl, size: n}
+	sl.states = make([]byte, n/pageSize)
+	sl.markFresh(run{0, n})
+	if !a.config.Sparse {
+		sl.huge = n - n%hugePage
+	}
+	return sl, nil
+}
+
 // Stats reports what is allocated and mapped.
 func (a *Allocator) Stats() Stats {
 	a.once.Do(a.setUp)
-	slabBytes, _ := a.heap.size()
+	slabBytes, _, _ := a.heap.size()
 	stats := Stats{SlabBytes: int64(slabBytes)}
 	for i := range a.caches {
 		c := &a.caches[i]
@@ -179,5 +213,6 @@ func (a *Allocator) Close() error {
 	a.closed.Store(true)
 	a.cancelSweep()
 	a.sweep()
+	a.sweep() // which returns the pages that the first found free
 	return nil
 }

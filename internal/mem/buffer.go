@@ -67,7 +67,6 @@ func (b *block) returnBuffer(gen uint64) {
 		f.pinner.Unpin()
 		b.recycle(gen)
 	}
-	f.unused.Store(true)
 	if !f.everRegistered.Load() {
 		finish()
 		return

@@ -105,10 +105,11 @@ func (c *cache) put(b *block) {
 	kept := c.push(b)
 	c.mu.Unlock()
 	switch a := c.owner; {
-	case kept:
-		a.scheduleSweep()
-	case b.class != classBuffer && a.heap.put(b):
+	case !kept && b.class == classBuffer:
+	case !kept && a.heap.put(b):
 		a.slabIdled()
+	default:
+		a.scheduleSweep()
 	}
 }
 

@@ -8,36 +8,78 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
 var errDomainClosed = fmt.Errorf("mr: protection domain is closed: %w", net.ErrClosed)
 
+var lastDomainID atomic.Uint64
+
 // Domain is a protection domain and the registrations made in it on first use.
 type Domain struct {
 	pd     *rdma.PD
+	id     uint64
 	access rdma.Access // of writable memory; never a remote right
+	locks  bool        // its registrations pin pages, which soft0's do not
+	limit  func() int  // on the locked memory of the process
 	closed atomic.Bool
+
+	mu   sync.Mutex
+	pins map[*pin]struct{}
 }
 
 // NewDomain registers memory in pd, which stays the caller's.
 func NewDomain(pd *rdma.PD) *Domain {
-	d := &Domain{pd: pd, access: rdma.LocalWrite}
+	d := &Domain{pd: pd, id: lastDomainID.Add(1), access: rdma.LocalWrite, limit: noLockLimit, pins: map[*pin]struct{}{}}
 	if pd.Device().Attr().SafeWindows {
 		d.access |= rdma.WindowBind
+	}
+	if !pd.Device().Info().Software {
+		d.locks, d.limit = true, lockLimit
 	}
 	return d
 }
 
-// Register makes a registration that the caller closes. Like Use.MR, it makes
-// room if pinning fails.
+// Register makes a registration that the caller closes, before buf is freed.
+// Like Use.MR, it unpins what is idle if that is the only way.
 func (d *Domain) Register(buf []byte, a rdma.Access) (*rdma.MR, error) {
+	return d.register(buf, a, 0, d.limit())
+}
+
+// RegisterLease is Register for what may last, and so must leave transfers some room.
+func (d *Domain) RegisterLease(buf []byte, a rdma.Access) (*rdma.MR, error) {
+	limit := d.limit()
+	return d.register(buf, a, limit/lastShare, limit)
+}
+
+func (d *Domain) register(buf []byte, a rdma.Access, keep, limit int) (*rdma.MR, error) {
 	if d.closed.Load() {
 		return nil, errDomainClosed
 	}
-	return withRoomToPin(len(buf), func() (*rdma.MR, error) { return d.pd.Register(buf, a) })
+	start := uint64(address(buf))
+	n := extent{start, start + uint64(len(buf))}.pinnedSize()
+	return withRoomToPin(n, keep, limit, func() (*rdma.MR, error) { return d.pd.Register(buf, a) })
+}
+
+// add reports false if Close would miss p.
+func (d *Domain) add(p *pin) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.pins[p] = struct{}{}
+	return !d.closed.Load()
+}
+
+func (d *Domain) remove(p *pin) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.pins, p)
+}
+
+func (d *Domain) snapshot() []*pin {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Collect(maps.Keys(d.pins))
 }
 
 // Close deregisters all that was registered on first use, from any allocator.
@@ -45,67 +87,8 @@ func (d *Domain) Register(buf []byte, a rdma.Access) (*rdma.MR, error) {
 func (d *Domain) Close() error {
 	d.closed.Store(true)
 	var errs []error
-	for _, s := range pinned.snapshot() {
-		errs = append(errs, s.deregister(d))
+	for _, p := range d.snapshot() {
+		errs = append(errs, p.close())
 	}
 	return errors.Join(errs...)
-}
-
-// withRoomToPin is MakingRoom for a registration of n bytes.
-func withRoomToPin[T any](n int, register func() (T, error)) (T, error) {
-	v, err := MakingRoom(register)
-	if cannotPin(err) {
-		err = fmt.Errorf("%w: cannot pin %d bytes: %w", ErrNoMemory, n, err)
-	}
-	return v, err
-}
-
-// MakingRoom calls create. If that runs into the locked-memory limit, as a card's
-// queues can too, it unpins whatever is unused and calls it again.
-func MakingRoom[T any](create func() (T, error)) (T, error) {
-	v, err := create()
-	if !cannotPin(err) {
-		return v, err
-	}
-	var flushed *Allocator
-	for _, s := range pinned.snapshot() {
-		if s.owner != nil && s.owner != flushed {
-			flushed = s.owner
-			flushed.flushCaches()
-		}
-		if s.unused.Load() {
-			_ = s.deregisterUnused() // the second try tells whether it helped
-		}
-	}
-	return create()
-}
-
-// cannotPin recognises the locked-memory limit; one of 0 gives EPERM.
-func cannotPin(err error) bool {
-	return errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM)
-}
-
-// pinned holds every segment that has a registration. It is process-wide, as
-// the locked-memory limit is.
-var pinned = segmentSet{members: map[*segment]struct{}{}}
-
-type segmentSet struct {
-	mu      sync.Mutex
-	members map[*segment]struct{}
-}
-
-func (set *segmentSet) update(s *segment, member bool) {
-	set.mu.Lock()
-	defer set.mu.Unlock()
-	if member {
-		set.members[s] = struct{}{}
-	} else {
-		delete(set.members, s)
-	}
-}
-
-func (set *segmentSet) snapshot() []*segment {
-	set.mu.Lock()
-	defer set.mu.Unlock()
-	return slices.Collect(maps.Keys(set.members))
 }

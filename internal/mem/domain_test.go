@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"testing"
 
@@ -30,19 +31,10 @@ func newDomain(t testing.TB) *Domain {
 	return d
 }
 
-func registrationsIn(d *Domain) (n int) {
-	for _, s := range pinned.snapshot() {
-		s.mu.Lock()
-		if s.lookup(d) != nil {
-			n++
-		}
-		s.mu.Unlock()
-	}
-	return n
-}
+func registrationsIn(d *Domain) int { return len(d.snapshot()) }
 
-// pin registers r in d, as a request would.
-func pin(r Local, d *Domain) (*rdma.MR, error) {
+// tryPin registers r in d, as a request would.
+func tryPin(r Local, d *Domain) (*rdma.MR, error) {
 	var u Use
 	if err := u.Begin(r, false); err != nil {
 		return nil, err
@@ -53,7 +45,7 @@ func pin(r Local, d *Domain) (*rdma.MR, error) {
 
 func mustPin(t *testing.T, r Local, d *Domain) *rdma.MR {
 	t.Helper()
-	m, err := pin(r, d)
+	m, err := tryPin(r, d)
 	check(t, err)
 	_, err = m.SGE(int(r.Addr()-m.Addr()), r.Len())
 	check(t, err)
@@ -116,29 +108,31 @@ func TestDomainHasLetGoOfASettledBuffer(t *testing.T) {
 func TestDomainNeedsNothingForAnEmptyRegion(t *testing.T) {
 	r := alloc(t, newAllocator(t, 0), 0)
 	defer r.Free()
-	m, err := pin(r, newDomain(t))
+	m, err := tryPin(r, newDomain(t))
 	check(t, err)
 	wantEqual(t, "MR", m, nil)
 }
 
-func TestPinFailureUnpinsOnlyWhatIsUnused(t *testing.T) {
-	a, other, d := newAllocator(t, 0), newAllocator(t, 0), newDomain(t)
-	live, idle, cached := alloc(t, a, mib), alloc(t, a, mib), alloc(t, other, 64)
-	defer live.Free()
-	m := mustPin(t, live, d)
+func TestPinFailureUnpinsOnlyWhatIsIdle(t *testing.T) {
+	a, other, d := newAllocator(t, 0), newAllocator(t, 0), newLockingDomain(t, unlimited)
+	held, idle, freed := alloc(t, a, 2*mib), alloc(t, a, 2*mib), alloc(t, other, 64)
+	defer freeAll(t, []Local{held, idle})
+	m := mustPin(t, held, d)
+	holdKey(t, held, d)
 	mustPin(t, idle, d)
-	mustPin(t, cached, d)
-	freeAll(t, []Local{idle, cached})
-	left, err := withRoomToPin(123, func() (int, error) { return registrationsIn(d), unix.ENOMEM })
+	mustPin(t, freed, d)
+	check(t, freed.Free())
+	left, err := withRoomToPin(123, 0, unlimited, func() (int, error) { return registrationsIn(d), unix.ENOMEM })
 	wantErr(t, err, ErrNoMemory, "123 bytes")
 	wantErr(t, err, unix.ENOMEM)
-	wantEqual(t, "registrations at the second try", left, 1)
-	wantEqual(t, "the live MR", mustPin(t, live, d), m)
+	wantEqual(t, "registrations at the last try", left, 1)
+	wantEqual(t, "the held MR", mustPin(t, held, d), m)
 }
 
-// Unpinning races with the reuse of a slab, and must never take a key from a request.
+// Unpinning races with requests, and must never take a key from one.
 func TestPinFailureLeavesKeysInUseAlone(t *testing.T) {
-	a, d := newAllocator(t, 0), newDomain(t)
+	a, d := newAllocator(t, 0), newLockingDomain(t, unlimited)
+	a.once.Do(a.setUp)
 	stop := make(chan struct{})
 	var wg sync.WaitGroup
 	defer wg.Wait()
@@ -149,22 +143,32 @@ func TestPinFailureLeavesKeysInUseAlone(t *testing.T) {
 			case <-stop:
 				return
 			default:
-				_, _ = withRoomToPin(0, func() (int, error) { return 0, unix.ENOMEM })
+				evictable.evict(unlimited)
+				runtime.Gosched()
+				a.heap.makeRoom(unlimited)
 			}
 		}
 	})
 	for range 2000 {
 		r := alloc(t, a, 68*kib)
-		m := mustPin(t, r, d)
-		wantEqual(t, "MR", mustPin(t, r, d), m)
+		u := begin(t, r, true)
+		m, err := u.MR(d)
+		check(t, err)
+		r.Bytes()[0] = 1
+		runtime.Gosched()
+		_, err = m.SGE(int(r.Addr()-m.Addr()), r.Len())
+		check(t, err)
+		wantEqual(t, "first byte", r.Bytes()[0], 1)
+		u.End()
 		check(t, r.Free())
 	}
 }
 
-func TestDomainUnpinsIdleSlabsForAQueue(t *testing.T) {
-	a, d := newAllocator(t, 0), newDomain(t)
+func TestDomainUnpinsWhatIsIdleForAQueue(t *testing.T) {
+	a, d := newAllocator(t, 0), newLockingDomain(t, unlimited)
 	r := alloc(t, a, 100)
-	mustPin(t, r, d)
+	defer r.Free()
+	u := holdKey(t, r, d)
 	createQueue := func() (int, error) {
 		if registrationsIn(d) > 0 {
 			return 0, unix.ENOMEM
@@ -173,7 +177,7 @@ func TestDomainUnpinsIdleSlabsForAQueue(t *testing.T) {
 	}
 	_, err := MakingRoom(createQueue)
 	wantErr(t, err, unix.ENOMEM)
-	check(t, r.Free())
+	u.End()
 	_, err = MakingRoom(createQueue)
 	check(t, err)
 }

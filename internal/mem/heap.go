@@ -3,10 +3,11 @@ package mem
 import (
 	"math"
 	"math/bits"
+	"slices"
 	"sync"
 )
 
-// A slab is pinned whole, so a new one adds only a fraction to those in use.
+// A slab counts whole at first, so a new one adds only a fraction to those in use.
 const (
 	minGrowth      = 64 << 10
 	maxGrowth      = 256 << 20
@@ -24,40 +25,60 @@ const (
 // noBytes is what every empty allocation points to.
 var noBytes = make([]byte, 0, slotUnit)
 
-// slab is a mapping that is registered as a whole and cut into spans.
+// slab is a mapping that is cut into spans.
 type slab struct {
 	segment
+	owner   *Allocator
 	mapping []byte // the reserved addresses, of which data is the start
 
 	// These are under the heap's lock.
+	pages
 	node      node[slab] // among the idle
 	first     span       // merging keeps the lower span, so this one lasts
 	touched   int        // the bytes beyond have never been handed out, and are zero
 	idleSince uint64     // in sweeps
+	evicted   bool
 }
 
-// heap cuts an allocator's slabs into blocks. It makes no system calls.
+func (sl *slab) idle() bool { return sl.spare+sl.returned == len(sl.data) }
+
+// counted is what the slab counts against the limit.
+func (sl *slab) counted() int { return len(sl.data) - sl.returned }
+
+// effort says how hard to look for a span.
+type effort uint8
+
+const (
+	usual       effort = iota
+	desperate          // look at every run, and cut up a slab of any size
+	fromNewSlab        // look only at the slab that has just been added
+	lastResort         // the limit has no room, so look for pages that count already
+)
+
+// heap cuts an allocator's slabs into blocks, and keeps their pages within the limit.
 type heap struct {
 	mu        sync.Mutex
 	runs      freeRuns
 	partial   [lastSlotClass + 1]list[span] // pages with a vacant slot
 	idle      list[slab]
 	spares    *block
-	slabBytes int
-	idleBytes int
+	slabs     []*slab
+	limit     int
+	slabBytes int // of the pages that have not been returned
+	idleBytes int // of those, in idle slabs
+	usedBytes int // of those, in spans
 	sweeps    uint64
 	roomy     bool // memory is plentiful
 }
 
 // get gives a block, and how many of its first bytes may not be zero; or nil.
-// If it is desperate, it looks at every run and cuts up a slab of any size.
-func (h *heap) get(c class, size int, desperate bool) (b *block, dirty int) {
+func (h *heap) get(c class, size int, how effort) (b *block, dirty int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.getLocked(c, size, desperate)
+	return h.getLocked(c, size, how)
 }
 
-func (h *heap) getLocked(c class, size int, desperate bool) (b *block, dirty int) {
+func (h *heap) getLocked(c class, size int, how effort) (b *block, dirty int) {
 	if c == classEmpty {
 		b = h.newBlock()
 		b.class, b.data = c, noBytes
@@ -66,10 +87,10 @@ func (h *heap) getLocked(c class, size int, desperate bool) (b *block, dirty int
 	var s *span
 	var off int
 	if c <= lastSlotClass {
-		s, off = h.takeSlot(c, size, desperate)
+		s, off = h.takeSlot(c, size, how)
 		dirty = size
 	} else {
-		s, dirty = h.takeSpan(size, desperate)
+		s, dirty = h.takeSpan(size, how)
 	}
 	if s == nil {
 		return nil, 0
@@ -91,9 +112,9 @@ func (h *heap) newBlock() *block {
 
 func allVacant(slotSize int) uint64 { return math.MaxUint64 >> (64 - pageSize/slotSize) }
 
-func (h *heap) takeSlot(c class, size int, desperate bool) (page *span, off int) {
+func (h *heap) takeSlot(c class, size int, how effort) (page *span, off int) {
 	if page = h.partial[c].first(); page == nil {
-		if page, _ = h.takeSpan(pageSize, desperate); page == nil {
+		if page, _ = h.takeSpan(pageSize, how); page == nil {
 			return nil, 0
 		}
 		page.vacant = allVacant(size)
@@ -106,22 +127,35 @@ func (h *heap) takeSlot(c class, size int, desperate bool) (page *span, off int)
 	return page, slot * size
 }
 
-func (h *heap) takeSpan(size int, desperate bool) (s *span, dirty int) {
+func (h *heap) takeSpan(size int, how effort) (s *span, dirty int) {
 	// One small allocation must not keep a huge slab mapped and pinned.
 	probes, largest := binProbes, 2*h.slabFor(size)
-	if desperate {
+	if how != usual {
 		probes, largest = math.MaxInt, math.MaxInt
 	}
-	if s = h.runs.take(size, probes); s == nil {
+	switch how {
+	case fromNewSlab:
+		h.removeIdle(h.slabs[len(h.slabs)-1])
+		s = &h.slabs[len(h.slabs)-1].first
+	case lastResort:
+		s = h.runs.takeResident(size)
+	default:
+		s = h.runs.take(size, probes)
+	}
+	if s == nil {
 		sl := h.smallestIdle(size)
 		if sl == nil || len(sl.data) > largest {
 			return nil, 0
 		}
 		h.removeIdle(sl)
-		sl.unused.Store(false)
 		s = &sl.first
 	}
+	if !h.afford(s.slab, run{s.off, s.off + size}) {
+		h.shelve(s)
+		return nil, 0
+	}
 	h.runs.trim(s, size)
+	h.occupy(s)
 	dirty = min(max(s.slab.touched-s.off, 0), size)
 	s.slab.touched = max(s.slab.touched, s.off+size)
 	return s, dirty
@@ -132,15 +166,21 @@ func (h *heap) put(b *block) (idled bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if s := b.span; s != nil && (b.class > lastSlotClass || h.vacate(b)) {
-		s = h.runs.merge(s)
-		if idled = s.size == len(s.slab.data); idled {
-			h.addIdle(s.slab)
-		} else {
-			h.runs.insert(s)
-		}
+		h.vacatePages(s)
+		idled = h.shelve(h.runs.merge(s))
 	}
 	b.data, b.segment, b.span = nil, nil, nil
 	h.spares, b.next = b, h.spares
+	return idled
+}
+
+// shelve keeps a free run, and reports whether it is all of its slab.
+func (h *heap) shelve(s *span) (idled bool) {
+	if idled = s.size == len(s.slab.data); idled {
+		h.addIdle(s.slab)
+	} else {
+		h.runs.insert(s)
+	}
 	return idled
 }
 
@@ -174,32 +214,35 @@ func (h *heap) slabFor(size int) int {
 
 // plan gives the size of a new slab for spans of size bytes, a multiple so that
 // none of it is wasted on them, or 0 if the limit leaves no room.
-func (h *heap) plan(size, limit int) int {
+func (h *heap) plan(size int) int {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return min(h.slabFor(size), limit-h.slabBytes) / size * size
+	return min(h.slabFor(size), h.limit-h.slabBytes) / size * size
 }
 
-// grow adds a slab, and gets a block before anyone else can fill it.
+// grow adds a slab, and gets a block before anyone else can fill it. It gives nil
+// if returned pages have been taken back since the plan, and left no room.
 func (h *heap) grow(sl *slab, c class, size int) (b *block, dirty int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	sl.first = span{slab: sl, size: len(sl.data)}
+	if len(sl.data) > h.limit-h.slabBytes {
+		return nil, 0
+	}
+	h.slabs = append(h.slabs, sl)
 	h.slabBytes += len(sl.data)
 	h.addIdle(sl)
-	return h.getLocked(c, size, true)
+	return h.getLocked(c, size, fromNewSlab)
 }
 
 func (h *heap) addIdle(sl *slab) {
 	sl.idleSince = h.sweeps
-	sl.unused.Store(true)
 	h.idle.push(&sl.node, sl)
-	h.idleBytes += len(sl.data)
+	h.idleBytes += sl.counted()
 }
 
 func (h *heap) removeIdle(sl *slab) {
 	h.idle.remove(&sl.node)
-	h.idleBytes -= len(sl.data)
+	h.idleBytes -= sl.counted()
 }
 
 func (h *heap) smallestIdle(size int) (best *slab) {
@@ -221,26 +264,23 @@ func (h *heap) evict(which func(*slab) bool) (evicted []*slab) {
 	for sl := range h.idle.all {
 		if which(sl) {
 			h.removeIdle(sl)
-			h.slabBytes -= len(sl.data)
+			h.slabBytes -= sl.counted()
+			sl.evicted = true
 			evicted = append(evicted, sl)
 		}
 	}
 	if evicted != nil {
-		h.spares, h.runs.spares = nil, list[span]{} // demand has fallen for these too
+		h.slabs = slices.DeleteFunc(h.slabs, func(sl *slab) bool { return sl.evicted })
+		h.dropSpares()
 	}
 	return evicted
 }
 
-// age ends the current sweep, and reports whether any slab is idle.
-func (h *heap) age() bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.sweeps++
-	return h.idleBytes > 0
-}
+// dropSpares follows a fall in demand.
+func (h *heap) dropSpares() { h.spares, h.runs.spares = nil, list[span]{} }
 
-func (h *heap) size() (slabBytes, idleBytes int) {
+func (h *heap) size() (slabBytes, idleBytes, usedBytes int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.slabBytes, h.idleBytes
+	return h.slabBytes, h.idleBytes, h.usedBytes
 }

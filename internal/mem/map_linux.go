@@ -30,9 +30,10 @@ func adviseHugePages(mapping []byte, n int) {
 	}
 }
 
-// discard returns a mapping's pages to the kernel, after which it reads as zero.
-func discard(mapping []byte) {
-	if unix.Madvise(mapping, unix.MADV_DONTNEED) != nil { // as under mlockall
-		clear(mapping)
-	}
-}
+// returnToSystem gives pages to the kernel, after which they read as zero. It
+// reports false if the kernel refuses, as under mlockall.
+func returnToSystem(pages []byte) bool { return unix.Madvise(pages, unix.MADV_DONTNEED) == nil }
+
+// splitHugePage comes before returning part of one, which the kernel would
+// otherwise only unmap, and not free until memory ran short.
+func splitHugePage(part []byte) { _ = unix.Madvise(part, unix.MADV_COLD) }

@@ -3,11 +3,13 @@
 // An [Allocator] maps slabs outside the Go heap and cuts them into allocations.
 // A [Local] names bytes of one, and carries its generation, so that a stale
 // handle is refused. A [Use] holds bytes for a request or a lease: Free only
-// marks an allocation, and its last holder recycles it. A [Domain] registers a
-// slab with a protection domain when it is first used there.
+// marks an allocation, and its last holder recycles it. A [Domain] registers
+// memory with a protection domain when it is first used there: a whole slab or
+// buffer where it may, and pieces where locked memory is scarce or pages have
+// been returned. A page is never returned while a kernel device has it pinned.
 //
 // Locks are taken in the order block, cache, heap, and none of those is held
-// across a call into a device.
+// across a call into a device. A segment's is, and comes before the heap's.
 package mem
 
 import (

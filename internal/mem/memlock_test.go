@@ -7,6 +7,8 @@ import (
 	"os/exec"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -56,14 +58,15 @@ func TestPinBeyondTheLimit(t *testing.T) {
 	const most = 768 * kib
 	d := newDomain(t)
 	first, second := alloc(t, newAllocator(t, 0), most), alloc(t, newAllocator(t, 0), most)
-	mustPin(t, first, d)
-	_, err := pin(second, d)
+	u := holdKey(t, first, d)
+	_, err := tryPin(second, d)
 	wantErr(t, err, ErrNoMemory, "RLIMIT_MEMLOCK")
 	_, err = d.Register(second.Bytes(), rdma.RemoteRead)
 	wantErr(t, err, ErrNoMemory, "RLIMIT_MEMLOCK")
 
-	// An idle slab gives way, even another allocator's, and so does a buffer just freed.
-	check(t, first.Free())
+	// What is idle gives way, even another allocator's, and so does a buffer just freed.
+	defer first.Free()
+	u.End()
 	mustPin(t, second, d)
 	check(t, second.Free())
 	a := newAllocator(t, 0)
@@ -74,12 +77,69 @@ func TestPinBeyondTheLimit(t *testing.T) {
 	}
 }
 
+func TestPinLeavesRoomForCopyingAndRefusesConnections(t *testing.T) {
+	if !asNobody(t, "1048576") {
+		return
+	}
+	a, d := newAllocator(t, 0), newDomain(t)
+	pool := alloc(t, a, 4*mib)
+	defer pool.Free()
+	var holds []*Use
+	var err error
+	for err == nil {
+		u := begin(t, slice(t, pool, len(holds)*2*pageSize, pageSize), true)
+		defer u.End()
+		holds = append(holds, u)
+		_, err = u.Key(d)
+	}
+	wantErr(t, err, ErrNoMemory, "ulimit -l")
+	wantEqual(t, "pinned", pinnedByProcess(), mib-mib/lastShare)
+	_, err = d.RegisterLease(pool.Bytes()[:1], rdma.RemoteRead)
+	wantErr(t, err, ErrNoMemory, "ulimit -l")
+	_, err = d.Admit(pageSize)
+	wantErr(t, err, ErrNoMemory, "another connection")
+
+	reserve := NewAllocator(Config{Sparse: true})
+	defer reserve.Close()
+	buffer := alloc(t, reserve, mib/lastShare)
+	defer buffer.Free()
+	mustPin(t, buffer, d)
+
+	for _, u := range holds {
+		u.End()
+	}
+	admission, err := d.Admit(mib / connectionShare)
+	check(t, err)
+	admission.End()
+}
+
+func TestPinLimitSparesOnlyThePrivileged(t *testing.T) {
+	want := unlimited
+	if asNobody(t, "1048576") {
+		want = mib
+	}
+	wantEqual(t, "limit", lockLimit(), want)
+}
+
+func TestPinRemembersMemoryThatTheKernelRefuses(t *testing.T) {
+	buf := mmap(t, mib, unix.PROT_READ|unix.PROT_WRITE)
+	r, d := register(t, newAllocator(t, 0), buf), newDomain(t)
+	defer r.Free()
+	// The kernel refuses this as it does a file's writable mapping, on any file system.
+	check(t, unix.Mprotect(buf, unix.PROT_READ))
+	_, err := tryPin(r, d)
+	wantErr(t, err, unix.EFAULT)
+	check(t, unix.Mprotect(buf, unix.PROT_READ|unix.PROT_WRITE))
+	_, err = tryPin(slice(t, r, 0, 1), d)
+	wantErr(t, err, unix.EFAULT)
+}
+
 func TestPinWithALimitOfZero(t *testing.T) {
 	if !asNobody(t, "0") {
 		return
 	}
 	r := alloc(t, newAllocator(t, 0), 1)
 	defer r.Free()
-	_, err := pin(r, newDomain(t))
+	_, err := tryPin(r, newDomain(t))
 	wantErr(t, err, ErrNoMemory, "RLIMIT_MEMLOCK")
 }

@@ -9,12 +9,15 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // model is what an allocator and its holds should do, in the plainest terms.
 type model struct {
 	a           *Allocator
 	limit       int64
+	domain      *Domain
 	allocations []*allocation
 	holds       []*hold
 }
@@ -37,6 +40,7 @@ type hold struct {
 	part
 	use                      Use
 	lease, writes, abandoned bool
+	mr                       *rdma.MR // once it has a key
 	told                     int
 }
 
@@ -82,13 +86,76 @@ func (m *model) drawPart(t *rapid.T) part {
 func (m *model) alloc(t *rapid.T) {
 	n := rapid.OneOf(rapid.IntRange(0, 5000), rapid.IntRange(0, int(m.limit))).Draw(t, "size")
 	r, err := m.a.Alloc(n)
-	if err != nil && m.a.Stats().Regions > 0 {
+	if err != nil && m.mayRefuse(n) {
 		wantErr(t, err, ErrNoMemory)
 		return
 	}
 	check(t, err)
 	wantEqual(t, "zeroed", filledWith(r.Bytes(), 0), true)
 	m.add(r)
+}
+
+// mayRefuse says whether n bytes can be too many. Only the pages of allocations,
+// and those that a key in use has pinned, may stand in their way.
+func (m *model) mayRefuse(n int) bool {
+	taken := map[uint64]bool{}
+	take := func(e extent) {
+		for page := e.start / uint64(systemPage); page*uint64(systemPage) < e.end; page++ {
+			taken[page] = true
+		}
+	}
+	for _, al := range m.allocations {
+		if !m.recycled(al) && len(al.bytes) > 0 && al.whole.b.buffer == nil {
+			take(al.whole.extent())
+		}
+	}
+	for _, h := range m.holds {
+		if p := h.use.pin; p != nil && p.domain.locks && p.segment.slab != nil {
+			take(p.extent)
+		}
+	}
+	return int64(len(taken)*systemPage+n) > m.limit
+}
+
+func (m *model) key(t *rapid.T) {
+	if i := rapid.IntRange(0, len(m.holds)).Draw(t, "hold"); i < len(m.holds) {
+		h := m.holds[i]
+		if !h.lease {
+			_, err := h.use.Key(m.domain)
+			check(t, err)
+		}
+		var err error
+		h.mr, err = h.use.MR(m.domain)
+		check(t, err)
+	}
+}
+
+// covers reports whether h's key, if it has one, is valid up to that offset.
+func (h *hold) covers(to int) bool {
+	if h.mr == nil {
+		return true
+	}
+	_, err := h.mr.SGE(int(h.whole.Addr()+uint64(h.from)-h.mr.Addr()), to-h.from)
+	return err == nil
+}
+
+// checkPages compares the heap's sums with its pages, of which none is both pinned and returned.
+func (m *model) checkPages(t *rapid.T) {
+	h := &m.a.heap
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var counted, used int
+	for _, sl := range h.slabs {
+		all := run{0, len(sl.data)}
+		counted += len(sl.data) - sl.bytesIn(all, pageReturned)
+		used += sl.bytesIn(all, pageUsed)
+		for _, p := range m.domain.snapshot() {
+			if p.segment.slab == sl && m.domain.locks && p.mr.Addr() != 0 {
+				wantEqual(t, "returned under a pin", sl.bytesIn(sl.runOf(p.extent), pageReturned), 0)
+			}
+		}
+	}
+	wantEqual(t, "counted and used", [2]int{h.slabBytes, h.usedBytes}, [2]int{counted, used})
 }
 
 func (m *model) add(r Local) {
@@ -140,7 +207,7 @@ func (m *model) extend(t *rapid.T) {
 			continue
 		}
 		want := h.allocation == p.allocation && !p.freed && h.from <= p.from && p.from <= h.to &&
-			(p.to <= h.to || !m.conflicts(p, h.writes))
+			(p.to <= h.to || !m.conflicts(p, h.writes) && h.covers(p.to))
 		wantEqual(t, "Extend", h.use.Extend(p.r), want)
 		if want {
 			h.to = max(h.to, p.to)
@@ -171,18 +238,22 @@ func (m *model) invariants(t *rapid.T) {
 	regions := 0
 	for _, al := range m.allocations {
 		wantEqual(t, "Bytes is nil", al.whole.Bytes() == nil, al.freed)
-		if !m.recycled(al) {
+		if m.recycled(al) {
+			check(t, al.whole.Settle(context.Background())) // a buffer is deregistered in the background
+		} else {
 			regions++
 			wantEqual(t, "bytes intact", filledWith(al.bytes, al.mark), true)
 		}
 	}
 	for _, h := range m.holds {
 		wantEqual(t, "held bytes", len(h.use.Bytes()), h.r.Len())
+		wantEqual(t, "the key is valid", h.covers(h.to), true)
 		wantEqual(t, "told once", h.told == 1, h.lease && h.freed)
 	}
 	stats := m.a.Stats()
 	wantEqual(t, "regions", stats.Regions, regions)
 	wantEqual(t, "within the limit", stats.SlabBytes <= m.limit, true)
+	m.checkPages(t)
 }
 
 // fixSeed has a property test run from a fixed seed, unless -rapid.seed gives another.
@@ -194,8 +265,10 @@ func fixSeed(t *testing.T) {
 
 func TestModel(t *testing.T) {
 	fixSeed(t)
+	domains := []*Domain{newDomain(t), newLockingDomain(t, unlimited), newLockingDomain(t, 2*mib)}
 	rapid.Check(t, func(t *rapid.T) {
 		m := &model{limit: rapid.SampledFrom([]int64{64 * kib, 200 * kib, mib}).Draw(t, "limit")}
+		m.domain = domains[rapid.IntRange(0, len(domains)-1).Draw(t, "domain")]
 		m.a = NewAllocator(Config{MaxMemory: m.limit})
 		defer m.a.Close()
 		setCaching(m.a, rapid.Bool().Draw(t, "caching"))
@@ -204,8 +277,9 @@ func TestModel(t *testing.T) {
 			t.Repeat(map[string]func(*rapid.T){
 				"": m.invariants, "alloc": m.alloc, "alloc more": m.alloc, "free": m.free, "begin": m.begin, "begin more": m.begin,
 				"lend": m.lend, "extend": m.extend, "end": m.end, "observe": m.observe,
-				"register": func(t *rapid.T) { m.add(register(t, m.a, make([]byte, 100))) },
-				"sweep":    func(*rapid.T) { m.a.sweep() },
+				"register": func(t *rapid.T) { m.add(register(t, m.a, make([]byte, 20*kib)[100:])) },
+				"key":      m.key, "key more": m.key, "unpin": func(*rapid.T) { evictable.evict(1) },
+				"sweep": func(*rapid.T) { m.a.sweep() },
 			})
 		}
 		for _, h := range m.holds {
@@ -213,6 +287,7 @@ func TestModel(t *testing.T) {
 		}
 		for _, al := range m.allocations {
 			al.whole.Free()
+			check(t, al.whole.Settle(context.Background()))
 		}
 		check(t, alloc(t, m.a, int(m.limit)).Free())
 		check(t, m.a.Close())

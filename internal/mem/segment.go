@@ -5,109 +5,262 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"github.com/verbena-rdma/verbena/rdma"
+	"syscall"
 )
 
-// segment is memory that is registered as a whole: a slab, or a caller's buffer.
+// segment is memory of which a device registers all or parts: a slab, or a caller's buffer.
 type segment struct {
 	data     []byte
 	readOnly bool
-	owner    *Allocator // of a slab
+	slab     *slab // nil for a buffer
 
-	unused         atomic.Bool // no allocation lies in it
 	everRegistered atomic.Bool
+	unpinnable     atomic.Pointer[error] // why the kernel will not pin this buffer
 
-	mu   sync.Mutex                     // held across calls into devices
-	regs atomic.Pointer[[]registration] // replaced under mu, never changed in place
-	err  error                          // of deregistrations that failed
+	mu sync.Mutex // held across calls into devices
+	// inService is sorted by domain and address, and no pin in it covers another
+	// of its domain. It is replaced under mu, and never changed in place.
+	inService atomic.Pointer[[]*pin]
+	retiring  []*pin // out of service, and still in use
+	err       error  // of deregistrations that failed
 }
 
-type registration struct {
-	domain *Domain
-	mr     *rdma.MR
-	key    uint32
+func (s *segment) extent() extent {
+	start := uint64(address(s.data))
+	return extent{start, start + uint64(len(s.data))}
 }
 
-func (s *segment) registrations() []registration {
-	if regs := s.regs.Load(); regs != nil {
-		return *regs
+func (s *segment) runOf(e extent) run {
+	start := uint64(address(s.data))
+	return run{int(e.start - start), int(e.end - start)}
+}
+
+func (s *segment) pinsInService() []*pin {
+	if pins := s.inService.Load(); pins != nil {
+		return *pins
 	}
 	return nil
 }
 
-func (s *segment) publish(regs []registration) {
-	s.regs.Store(&regs)
-	pinned.update(s, len(regs) > 0)
+// after gives the place of the first pin that sorts after one of d at start.
+func after(pins []*pin, d *Domain, start uint64) int {
+	low, high := 0, len(pins)
+	for low < high {
+		mid := int(uint(low+high) / 2)
+		if p := pins[mid]; p.domain == d && p.start <= start || p.domain != d && p.domain.id < d.id {
+			low = mid + 1
+		} else {
+			high = mid
+		}
+	}
+	return low
 }
 
-func (s *segment) lookup(d *Domain) *registration {
-	regs := s.registrations()
-	for i := range regs {
-		if regs[i].domain == d {
-			return &regs[i]
+// acquire gives a pin in d that covers e, for the caller to release; or nil.
+func (s *segment) acquire(d *Domain, e extent) *pin {
+	pins := s.pinsInService()
+	if i := after(pins, d, e.start); i > 0 {
+		if p := pins[i-1]; p.domain == d && e.end <= p.end && (!d.locks || p.acquire(stripeOf(e.start))) {
+			return p
 		}
 	}
 	return nil
 }
 
-func (s *segment) register(d *Domain) (registration, error) {
+// pin is acquire that registers e if need be, and with it as much as is cheap.
+func (s *segment) pin(d *Domain, e extent, lasting bool) (*pin, error) {
+	if !d.locks {
+		return s.register(d, e, 0)
+	}
+	if err := s.unpinnable.Load(); err != nil {
+		return nil, *err
+	}
+	limit := d.limit()
+	keep, unit := limit/lastShare, pieceUnder(limit)
+	own := s.slab != nil && s.slab.owner.config.Sparse
+	if own {
+		keep = 0
+	}
+	switch {
+	case limit < plentiful && lasting:
+		unit = systemPage
+	case limit == unlimited || !own && s.fitsWhole(d, limit):
+		unit = unlimited
+	}
+	try := func(unit int) (*pin, error) {
+		return withRoomToPin(s.widen(e, unit).pinnedSize(), keep, limit, func() (*pin, error) { return s.register(d, e, unit) })
+	}
+	p, err := try(unit)
+	if errors.Is(err, ErrNoMemory) && s.widen(e, unit) != s.widen(e, systemPage) {
+		return try(systemPage)
+	}
+	return p, err
+}
+
+// fitsWhole reports whether s can take the place of its pieces, and displace
+// nothing else. Pieces that overlap count twice, and each costs a system call.
+func (s *segment) fitsWhole(d *Domain, limit int) bool {
+	room := limit - limit/wholeShare - len(s.data)
+	if room < 0 {
+		return false
+	}
+	for _, p := range s.pinsInService() {
+		if p.domain == d && p.idle() {
+			room += p.pinnedSize()
+		}
+	}
+	return pinnedByProcess() <= room
+}
+
+// widen rounds e outwards to a power of two, within s.
+func (s *segment) widen(e extent, unit int) extent {
+	all, mask := s.extent(), uint64(unit-1)
+	if unit >= len(s.data) {
+		return all
+	}
+	base := all.start &^ uint64(systemPage-1)
+	return extent{max(base+(e.start-base)&^mask, all.start), min(base+(e.end-base+mask)&^mask, all.end)}
+}
+
+// pinnedSize is what e counts against the locked-memory limit.
+func (e extent) pinnedSize() int {
+	mask := uint64(systemPage - 1)
+	return int((e.end+mask)&^mask - e.start&^mask)
+}
+
+func (s *segment) register(d *Domain, e extent, unit int) (*pin, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if reg := s.lookup(d); reg != nil {
-		return *reg, nil
+	if p := s.acquire(d, e); p != nil {
+		return p, nil
 	}
-	regs := s.registrations()
-	// Joining first means that a Close of d either finds s, or is seen here.
-	pinned.update(s, true)
-	defer func() { s.publish(regs) }()
 	if d.closed.Load() {
-		return registration{}, errDomainClosed
+		return nil, errDomainClosed
 	}
 	access := d.access
 	if s.readOnly {
 		access = 0 // the kernel pins for writing even for WindowBind
 	}
-	m, err := d.pd.Register(s.data, access)
+	p := &pin{extent: s.choose(d, e, unit), domain: d, segment: s}
+	r := s.runOf(p.extent)
+	m, err := d.pd.Register(s.data[r.from:r.to], access)
 	if err != nil {
-		return registration{}, err
+		s.unpinPages(p)
+		if s.slab == nil && errors.Is(err, syscall.EFAULT) {
+			refusal := err
+			s.unpinnable.Store(&refusal)
+		}
+		return nil, err
 	}
 	s.everRegistered.Store(true)
-	reg := registration{domain: d, mr: m, key: m.LocalKey()}
-	regs = append(slices.Clip(regs), reg)
-	return reg, nil
+	p.mr, p.key = m, m.LocalKey()
+	if d.locks {
+		p.acquire(stripeOf(e.start))
+		evictable.add(p)
+	}
+	if !d.add(p) {
+		return nil, errors.Join(errDomainClosed, s.close(p))
+	}
+	s.putInService(p)
+	return p, nil
 }
 
-// deregister closes the registration in d, if there is one.
-func (s *segment) deregister(d *Domain) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	reg := s.lookup(d)
-	if reg == nil {
+// choose gives the bytes to register for e.
+func (s *segment) choose(d *Domain, e extent, unit int) extent {
+	switch {
+	case !d.locks:
+		return s.extent()
+	case s.slab == nil:
+		return s.widen(e, unit)
+	}
+	r, start := s.slab.owner.heap.pinPages(s.slab, s.runOf(e), unit), s.extent().start
+	return extent{start + uint64(r.from), start + uint64(r.to)}
+}
+
+func (s *segment) unpinPages(p *pin) {
+	if sl := s.slab; sl != nil && p.domain.locks {
+		sl.owner.heap.unpinPages(sl, s.runOf(p.extent))
+		sl.owner.scheduleSweep()
+	}
+}
+
+// putInService retires the pins that p covers. The caller holds the lock, as for the next three.
+func (s *segment) putInService(p *pin) {
+	pins := s.pinsInService()
+	to := after(pins, p.domain, p.start)
+	from := to
+	if from > 0 && pins[from-1].domain == p.domain && pins[from-1].start == p.start {
+		from--
+	}
+	for to < len(pins) && pins[to].domain == p.domain && pins[to].end <= p.end {
+		to++
+	}
+	next := slices.Concat(pins[:from], []*pin{p}, pins[to:])
+	s.inService.Store(&next)
+	for _, covered := range pins[from:to] {
+		s.retire(covered)
+	}
+}
+
+func (s *segment) retire(p *pin) {
+	if !p.retired.Swap(true) {
+		s.withdraw(p)
+		s.retiring = append(s.retiring, p)
+	}
+	if p.idle() {
+		_ = s.close(p) // deregister reports it
+	}
+}
+
+func (s *segment) withdraw(p *pin) {
+	pins := s.pinsInService()
+	if i := after(pins, p.domain, p.start); i > 0 && pins[i-1] == p {
+		next := slices.Concat(pins[:i-1], pins[i:])
+		s.inService.Store(&next)
+	}
+}
+
+// close deregisters p. If the device will not let go, its pages are never returned.
+func (s *segment) close(p *pin) error {
+	if p.closed {
 		return nil
 	}
-	err := reg.mr.Close()
-	s.err = errors.Join(s.err, err)
-	s.publish(slices.DeleteFunc(slices.Clone(s.registrations()), func(r registration) bool { return r.domain == d }))
+	p.closed = true
+	p.retired.Store(true)
+	s.withdraw(p)
+	if i := slices.Index(s.retiring, p); i >= 0 {
+		s.retiring = slices.Delete(s.retiring, i, i+1)
+	}
+	err := p.mr.Close()
+	if s.err = errors.Join(s.err, err); err == nil {
+		s.unpinPages(p)
+	}
+	if p.domain.locks {
+		evictable.remove(p)
+	}
+	p.domain.remove(p)
 	return err
 }
 
-// deregisterUnused closes every registration, unless the segment is in use. It
+// closeRetired does not leave it to the goroutines that their last Uses started.
+func (s *segment) closeRetired() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, p := range slices.Clone(s.retiring) {
+		s.retire(p)
+	}
+}
+
+// deregisterUnused closes every registration of a segment that nothing holds. It
 // reports every deregistration of the segment that has ever failed.
 func (s *segment) deregisterUnused() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// An allocation clears unused before it looks for a key. So with the keys
-	// hidden first, it is either seen here or waits in register.
-	regs := s.registrations()
-	s.regs.Store(nil)
-	if !s.unused.Load() {
-		s.publish(regs)
-		return s.err
+	pins := slices.Concat(s.pinsInService(), s.retiring)
+	s.inService.Store(nil)
+	s.retiring = nil
+	for _, p := range pins {
+		_ = s.close(p)
 	}
-	for _, reg := range regs {
-		s.err = errors.Join(s.err, reg.mr.Close())
-	}
-	s.publish(nil)
 	return s.err
 }

@@ -12,6 +12,8 @@ type span struct {
 	vacant        uint64 // a bit for each slot
 }
 
+func (s *span) run() run { return run{s.off, s.off + s.size} }
+
 // binProbes bounds the search among runs that may be slightly too small.
 const binProbes = 16
 
@@ -62,6 +64,19 @@ func (f *freeRuns) take(size, probes int) *span {
 			s := f.bins[i+bits.TrailingZeros64(above)].first()
 			f.remove(s)
 			return s
+		}
+	}
+	return nil
+}
+
+// takeResident removes any run whose first size bytes count against the limit already.
+func (f *freeRuns) takeResident(size int) *span {
+	for i := binOf(size); i < len(f.bins); i++ {
+		for s := range f.bins[i].all {
+			if s.size >= size && s.slab.bytesIn(run{s.off, s.off + size}, pageReturned) == 0 {
+				f.remove(s)
+				return s
+			}
 		}
 	}
 	return nil

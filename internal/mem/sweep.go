@@ -2,8 +2,8 @@ package mem
 
 import "time"
 
-// sweepInterval is the time between sweeps. A slab is released by the second
-// one that finds it idle.
+// sweepInterval is the time between sweeps. A slab or a page is returned by the
+// second one that finds it free.
 const sweepInterval = 750 * time.Millisecond
 
 func everySlab(*slab) bool { return true }
@@ -35,15 +35,15 @@ func (a *Allocator) cancelSweep() {
 	}
 }
 
-// sweep empties the caches and releases the slabs that have stayed idle, or
-// after Close every idle one.
+// sweep empties the caches, releases the slabs that have stayed idle, or after
+// Close every idle one, and returns the pages that have stayed free.
 func (a *Allocator) sweep() {
 	a.sweeping.Lock()
 	defer a.sweeping.Unlock()
 	a.sweepDue.Store(false)
 	a.flushCaches()
 	release(a.heap.evict(func(sl *slab) bool { return a.closed.Load() || sl.idleSince < a.heap.sweeps }))
-	if a.heap.age() {
+	if a.heap.trim() {
 		a.scheduleSweep()
 	}
 }
@@ -55,7 +55,7 @@ func (a *Allocator) slabIdled() {
 		return
 	}
 	for _, sl := range a.heap.evict(everySlab) {
-		if len(sl.registrations()) == 0 {
+		if !sl.everRegistered.Load() {
 			sl.release()
 		} else {
 			go sl.release()

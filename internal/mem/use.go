@@ -6,7 +6,10 @@ import (
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
-var errActive = errors.New("mr: Begin on a Use that has not ended")
+var (
+	errActive      = errors.New("mr: Begin on a Use that has not ended")
+	errOtherDomain = errors.New("mr: a Use has a key in another protection domain")
+)
 
 // Revoker is told that the memory under a lease has been freed.
 type Revoker interface {
@@ -20,6 +23,7 @@ type Revoker interface {
 // moved while it is active, and its owner calls one method at a time.
 type Use struct {
 	region Local // zero while inactive
+	pin    *pin  // covers held; nil until a key is asked for
 
 	// These are written under the block's lock.
 	entry
@@ -58,11 +62,11 @@ func (u *Use) TryBegin(r *Local, writes bool, d *Domain) (key uint32, ok bool) {
 	}
 	b.mu.Lock()
 	if b.gen.Load() == r.gen && b.abandoned == 0 && b.segment != nil && (!writes || !b.segment.readOnly) {
-		if reg := b.segment.lookup(d); reg != nil {
+		if u.pin = b.segment.acquire(d, r.extent()); u.pin != nil {
 			u.region, u.held, u.writes, u.list = *r, r.extent(), writes, &b.requests
 			b.requests.push(&u.node, u)
 			b.holders++
-			key, ok = reg.key, true
+			key, ok = u.pin.key, true
 		}
 	}
 	b.mu.Unlock()
@@ -110,8 +114,8 @@ func (u *Use) unlink() {
 }
 
 // Extend makes u hold r too, if r belongs to the same live allocation, starts
-// within or directly after u's bytes, and adds no conflict. Otherwise it
-// reports false, and r needs a Use of its own.
+// within or directly after u's bytes, adds no conflict, and is covered by u's key
+// if it has one. Otherwise it reports false, and r needs a Use of its own.
 func (u *Use) Extend(r Local) bool {
 	if r.b != u.region.b || !r.live() {
 		return false
@@ -124,10 +128,10 @@ func (u *Use) Extend(r Local) bool {
 }
 
 func (u *Use) grow(r Local) bool {
-	if r.lock() != nil {
+	e := r.extent()
+	if u.pin != nil && e.end > u.pin.end || r.lock() != nil {
 		return false
 	}
-	e := r.extent()
 	ok := r.b.conflict(e, u.writes) == nil
 	if x := u.index; ok {
 		u.unindex()
@@ -168,6 +172,11 @@ func (u *Use) End() {
 	if b == nil {
 		return
 	}
+	if p := u.pin; p != nil {
+		if u.pin = nil; p.domain.locks {
+			p.release(stripeOf(u.held.start))
+		}
+	}
 	b.mu.Lock()
 	u.unlink()
 	u.unindex()
@@ -194,29 +203,40 @@ func (u *Use) Bytes() []byte { return u.region.bytes() }
 // rights, so no window can be bound to it.
 func (u *Use) ReadOnly() bool { return u.region.b != nil && u.region.b.readOnly() }
 
-// MR is the registration in d that covers the bytes, made on first use. It
-// belongs to d and is valid until End. It is nil for an empty allocation.
+// MR is a registration in d that covers the bytes, made on first use. It belongs
+// to d and is valid until End. It is nil if there are no bytes. It is for a lease,
+// which may last, so where locked memory is scarce it pins no more than it must.
 func (u *Use) MR(d *Domain) (*rdma.MR, error) {
-	reg, err := u.registration(d)
-	return reg.mr, err
+	if err := u.findPin(d, true); err != nil || u.pin == nil {
+		return nil, err
+	}
+	return u.pin.mr, nil
 }
 
-// Key is the local key of MR(d), or 0 for an empty allocation.
+// Key is the local key of a registration as MR's, or 0 if there are no bytes. The
+// error matches ErrNoMemory if the locked-memory limit has no room, and EFAULT if
+// the kernel will not pin such memory. One hold has its keys in one Domain.
 func (u *Use) Key(d *Domain) (lkey uint32, err error) {
-	reg, err := u.registration(d)
-	return reg.key, err
+	if err := u.findPin(d, false); err != nil || u.pin == nil {
+		return 0, err
+	}
+	return u.pin.key, nil
 }
 
-func (u *Use) registration(d *Domain) (registration, error) {
-	if u.region.b == nil {
-		return registration{}, ErrFreed
+func (u *Use) findPin(d *Domain, lasting bool) (err error) {
+	switch {
+	case u.region.b == nil:
+		return ErrFreed
+	case d.closed.Load():
+		return errDomainClosed
+	case u.pin != nil && u.pin.domain != d:
+		return errOtherDomain
+	case u.pin != nil || u.held.start == u.held.end:
+		return nil
 	}
 	s := u.region.b.segment
-	if s == nil {
-		return registration{}, nil
+	if u.pin = s.acquire(d, u.held); u.pin == nil {
+		u.pin, err = s.pin(d, u.held, lasting)
 	}
-	if reg := s.lookup(d); reg != nil {
-		return *reg, nil
-	}
-	return withRoomToPin(len(s.data), func() (registration, error) { return s.register(d) })
+	return err
 }
