@@ -31,7 +31,10 @@ type call struct {
 	charge   int
 	arrival  uint64
 	method   string
-	result   // reply is the caller's slice until the call has finished
+	request  body   // for the server to ask for
+	wanted   bool   // it has, so the outbox may hold request
+	partial  []byte // reply, and the pieces that have come
+	result          // reply is the caller's slice until the call has finished
 }
 
 type result struct {
@@ -42,16 +45,17 @@ type result struct {
 
 var calls = sync.Pool{New: func() any { return &call{wake: make(chan struct{}, 1)} }}
 
-func (c *call) poke() {
+// poke never blocks, since wake has room for one.
+func poke(wake chan<- struct{}) {
 	select {
-	case c.wake <- struct{}{}:
+	case wake <- struct{}{}:
 	default:
 	}
 }
 
 func (c *call) finish(r result) {
 	c.result, c.state = r, finished
-	c.poke()
+	poke(c.wake)
 }
 
 func (s *session) roundTrip(ctx context.Context, r *request, reply []byte) result {
@@ -67,6 +71,7 @@ func (s *session) roundTrip(ctx context.Context, r *request, reply []byte) resul
 
 	c, _ := calls.Get().(*call)
 	c.method, c.reply, c.charge = r.method, reply, rpcwire.Charge(len(r.data))
+	c.request.data, f.Nested = r.data, c.charge > 0 && ConnFrom(ctx) != nil
 	var lease *runtime.Lease
 	s.mu.Lock()
 	if s.admit(ctx, c) {
@@ -180,9 +185,12 @@ func (s *session) send(ctx context.Context, c *call, f *rpcwire.Frame) {
 	if c.state != admitted {
 		return
 	}
-	c.state, f.ID = sent, c.id
+	c.state, f.ID, c.request.id = sent, c.id, c.id
 	crowded := s.resuming > 0
 	s.mu.Unlock()
+	if !s.out.takesWhole(f) {
+		f.Kind, f.Total, f.Data = rpcwire.Offer, len(f.Data), nil
+	}
 	s.out.put(f)
 	s.out.flush(ctx, crowded)
 	s.mu.Lock()

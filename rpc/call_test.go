@@ -20,7 +20,7 @@ import (
 )
 
 // The sizes lie around those at which a message changes its path.
-var sizes = []int{0, 1, 64, 2018, 2019, 2049, 16362, 16363, 16377, 40_000, 1 << 20}
+var sizes = []int{0, 1, 64, 2018, 2019, 2049, 16362, 16363, 16377, 40_000, 262_122, 262_123, 262_137, 2 * 262_128, 1 << 20}
 
 func TestConcurrentCallsOfEverySize(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {

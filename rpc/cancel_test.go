@@ -137,7 +137,7 @@ func TestCancelledSenderLeavesOthersFramesToBeSent(t *testing.T) {
 		wantEcho(t, f.client, nil) // or the hold might keep back the server's Hello
 		release := rdmatest.Hold(t, f.conn())
 		ctx, cancel := context.WithCancel(testenv.Context(t))
-		sender := goCall(ctx, f.client, "echo", make([]byte, 1<<20))
+		sender := goCall(ctx, f.client, "echo", make([]byte, 200_000))
 		testenv.Eventually(t, "the large request is stuck", func() bool { return f.clientRT.Stats().InFlight > 0 })
 		other := goCall(testenv.Context(t), f.client, "echo", nil)
 		cancel()

@@ -48,7 +48,8 @@ func NewClient(dial func(context.Context) (*runtime.Conn, error)) *Client {
 }
 
 // Call runs the server's handler for method, and appends its answer to reply,
-// which may be nil. After an error it returns reply as it was. It keeps neither
+// which may be nil. After an error it returns reply as it was, though its spare
+// capacity may have been written. It reads req until it returns, and keeps neither
 // req nor reply. It blocks until the server serves the connection, and while it
 // has no room for another call.
 func (c *Client) Call(ctx context.Context, method string, req, reply []byte) ([]byte, error) {

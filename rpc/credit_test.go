@@ -152,14 +152,14 @@ func TestClientThatTakesNoRepliesGetsNoMore(t *testing.T) {
 		frames = append(frames, rpcwire.Frame{Kind: rpcwire.Call, ID: id, Method: []byte("big")})
 	}
 	raw.send(frames...)
-	testenv.Eventually(t, "replies have piled up", func() bool { return served.Load() >= 8 })
+	testenv.Eventually(t, "replies have piled up", func() bool { return served.Load() >= 7 })
 	for range 2 * calls { // enough turns for all of its calls
 		wantEcho(t, f.client, nil)
 	}
 	if n := served.Load(); n > 9 {
 		t.Errorf("%d replies of 1 MiB were made, where the peer takes 4 and the outbox 4", n)
 	}
-	for range calls {
-		raw.await(rpcwire.Reply)
+	for left := calls * size; left > 0; {
+		left -= len(raw.await(rpcwire.Piece).Data)
 	}
 }

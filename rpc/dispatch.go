@@ -37,6 +37,8 @@ func (sc *serverConn) read() {
 			sc.endLocked(err)
 		} else {
 			sc.handleMessage()
+			sc.in.discard()
+			sc.unpark()
 		}
 	}
 	sc.mu.Unlock()
@@ -60,7 +62,7 @@ func (sc *serverConn) work(term uint64) bool {
 		}
 		sc.reader.running = j.method
 		sc.mu.Unlock()
-		j.run()
+		j.run(true)
 		sc.mu.Lock()
 	}
 	sc.mu.Unlock()
@@ -104,19 +106,57 @@ func (sc *serverConn) checkReader() {
 	}
 }
 
-// ready reports whether a call may start. A client that does not take its replies gets no more.
-func (sc *serverConn) ready() bool { return sc.queue.front() != nil && !sc.out.full() }
+// enqueue has a job whose request is whole wait for a worker.
+func (sc *serverConn) enqueue(j *job) {
+	queue := &sc.queue
+	if j.method.expectedReply() > 0 {
+		queue = &sc.pacing.queue
+	}
+	sc.arrivals++
+	j.stage, j.arrival = queued, sc.arrivals
+	queue.push(&j.link, j)
+}
 
-func (sc *serverConn) pop() *job {
+// ready returns the oldest call that may start. A client that does not take its replies gets no more.
+func (sc *serverConn) ready() *job {
+	if sc.backedUp() {
+		return nil
+	}
 	j := sc.queue.front()
-	j.link.leave()
+	if paced := sc.nextPaced(); paced != nil && (j == nil || paced.arrival < j.arrival) {
+		return paced
+	}
 	return j
+}
+
+func (sc *serverConn) begin(j *job) *job {
+	j.link.leave()
+	j.stage = running
+	sc.pacing.expect(j)
+	sc.releaseSmall(j)
+	return j
+}
+
+// putBack returns a job to the queue, and its permit, unless it has been cancelled.
+// Many may have started before the first of them showed how large their replies are.
+func (sc *serverConn) putBack(j *job) bool {
+	sc.mu.Lock()
+	if j.ctx.Err() != nil {
+		sc.mu.Unlock()
+		return false
+	}
+	sc.pacing.forget(j)
+	sc.enqueue(j)
+	sc.mu.Unlock()
+	sc.workers.release(sc)
+	sc.startQueued()
+	return true
 }
 
 // nextJob returns a job with a permit to run, or nil.
 func (sc *serverConn) nextJob() *job {
-	if sc.ready() && sc.workers.acquire(sc) {
-		return sc.pop()
+	if j := sc.ready(); j != nil && sc.workers.acquire(sc) {
+		return sc.begin(j)
 	}
 	return nil
 }
@@ -125,6 +165,7 @@ func (sc *serverConn) nextJob() *job {
 func (sc *serverConn) startQueued() {
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
+	sc.unpark()
 	sc.startQueuedLocked()
 }
 
@@ -138,10 +179,11 @@ func (sc *serverConn) startQueuedLocked() {
 func (sc *serverConn) usePermit() bool {
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
-	if !sc.ready() {
+	j := sc.ready()
+	if j == nil {
 		return false
 	}
-	sc.workers.start(sc.pop().task)
+	sc.workers.start(sc.begin(j).task)
 	sc.startQueuedLocked() // or get back in line
 	return true
 }

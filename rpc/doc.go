@@ -20,9 +20,20 @@
 // connection's MaxMessageSize together with its header, or the call fails with
 // [runtime.ErrMessageTooLarge].
 //
-// A connection has at most twice [ServerConfig.Workers] unanswered calls, though
-// never fewer than 128 or more than 65,536 are allowed. Requests over 2 KiB also
-// wait while 8 MiB of them are unanswered. Other callers block, at no cost to the
-// server, and cancellations always get through. The server starts no handler for
-// a client that has left 4 MiB of replies unsent.
+// A connection has at most twice [ServerConfig.Workers] unanswered calls, or 2,048
+// by default, though never fewer than 128 or more than 65,536 are allowed. Requests
+// over 2 KiB also wait while 8 MiB of them are unanswered. Other callers block, at
+// no cost to the server, and cancellations always get through.
+//
+// # Memory
+//
+// A server keeps requests and replies within its runtime's MaxMemory. A request for
+// which it has no room stays with its caller until there is some, and smaller calls
+// pass it. If it can never fit, or no room comes, the call fails with [mr.ErrNoMemory].
+// Requests of up to 256 KiB work even when MaxMemory is used up. The server starts
+// no handler for a client that has left 4 MiB of replies unsent, and starts those
+// that make large replies a few at a time.
+//
+// A client sends a large request from the caller's slice, and receives a large
+// reply into the caller's, 256 KiB at a time.
 package rpc

@@ -7,6 +7,7 @@ import (
 	"io"
 
 	"github.com/verbena-rdma/verbena/internal/rpcwire"
+	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -48,6 +49,9 @@ func replyError(f *rpcwire.Frame, method string) error {
 		return fmt.Errorf("%w %q; register it with Server.Handle", ErrUnknownMethod, method)
 	case rpcwire.TooLarge:
 		return errTooLarge("reply", method, string(f.Data))
+	case rpcwire.NoMemory:
+		return fmt.Errorf("rpc: %w: the server has no room for the request of %q: %.200q; send less at once, use CallLend, or raise the server's Config.MaxMemory",
+			mr.ErrNoMemory, method, f.Data)
 	case rpcwire.Refused:
 		return ErrServerClosed
 	}

@@ -6,22 +6,24 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/verbena-rdma/verbena/internal/conn"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/rpcwire"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
 // inbox is the receiving half of a connection. It is for one goroutine at a time.
 type inbox struct {
-	conn    *runtime.Conn
-	packed  []byte  // grows to at most MaxPacked
-	large   *buffer // holds a larger message until discard or keep
-	rest    []byte  // what is left of the message
-	greeted bool
+	conn      *runtime.Conn
+	packed    []byte // grows to at most MaxPacked
+	large     store  // holds a larger message until discard
+	rest      []byte // what is left of the message
+	oversized int    // the size of a message that was not received
+	greeted   bool
 }
 
-// receive waits for the next message, whose frames next then returns.
+// receive waits for the next message, whose frames next then returns. Discard follows.
 func (in *inbox) receive(ctx context.Context) error {
-	in.discard()
 	for into := in.packed; ; {
 		n, err := in.conn.RecvInto(ctx, into)
 		switch {
@@ -29,10 +31,21 @@ func (in *inbox) receive(ctx context.Context) error {
 			in.rest = into[:n]
 			return nil
 		case !errors.Is(err, io.ErrShortBuffer):
+			in.discard()
 			return err
+		case n > rpcwire.MaxMessage:
+			in.oversized = n
+			return nil
 		case n > rpcwire.MaxPacked:
-			in.large = newBuffer(n)
-			into = in.large.bytes[:n]
+			in.discard()
+			region, err := (*conn.Conn)(in.conn).Recv(ctx)
+			if !errors.Is(err, mem.ErrNoMemory) {
+				in.large = inRegion(region)
+				in.rest = in.large.bytes
+				return err
+			}
+			in.large = inBuffer(n)
+			into = in.large.bytes
 		default:
 			in.packed = make([]byte, min(2*n, rpcwire.MaxPacked))
 			into = in.packed
@@ -42,12 +55,17 @@ func (in *inbox) receive(ctx context.Context) error {
 
 // discard lets go of the last message.
 func (in *inbox) discard() {
-	in.large.free()
-	in.large, in.rest = nil, nil
+	if in.large.bytes != nil {
+		in.large.free()
+	}
+	in.rest = nil
 }
 
-// next decodes a frame, which is good until the next receive, and reports whether more follow.
+// next decodes a frame, which is good until discard, and reports whether more follow.
 func (in *inbox) next(f *rpcwire.Frame) (more bool, err error) {
+	if in.oversized > 0 {
+		return false, fmt.Errorf("a message has %s", describeSize(in.oversized, rpcwire.MaxMessage))
+	}
 	if in.rest, err = f.Decode(in.rest); err != nil {
 		return false, err
 	}
@@ -58,17 +76,7 @@ func (in *inbox) next(f *rpcwire.Frame) (more bool, err error) {
 	return len(in.rest) > 0, nil
 }
 
-// keep returns a frame's data in memory that lasts until the buffer is freed.
-func (in *inbox) keep(data []byte) ([]byte, *buffer) {
-	b := in.large // which holds no other frame
-	if in.large = nil; b == nil {
-		b = newBuffer(len(data))
-		data = append(b.bytes, data...)
-	}
-	return data[:len(data):len(data)], b
-}
-
-// frameLimit returns the size of the largest frame that c carries.
+// frameLimit returns the size of the largest request or reply, with its header, that c carries.
 func frameLimit(c *runtime.Conn) (int, error) {
 	limit := c.Info().MaxMessageSize
 	if limit < rpcwire.MinMessage {

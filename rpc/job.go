@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"time"
 
@@ -16,6 +17,18 @@ import (
 	"github.com/verbena-rdma/verbena/internal/rpcwire"
 )
 
+type stage uint8
+
+const (
+	arrived   stage = iota
+	hungry          // it waits for memory for its request
+	receiving       // it waits for the pieces
+	parked          // it has no memory, and is not in line for any
+	queued          // it waits for a worker
+	running
+	replying // its reply is a body in the outbox
+)
+
 // job is a call at the server.
 type job struct {
 	task func() // runAndSend, bound once so that starting a job allocates nothing
@@ -23,11 +36,18 @@ type job struct {
 
 	sc      *serverConn
 	id      uint16
+	stage   stage
 	charge  int
+	arrival uint64 // its place in the order of the queues
 	method  *method
 	ctx     *callContext
-	request []byte
-	buffer  *buffer // holds request
+	request store
+	upload
+
+	expected int // the size of its reply, as booked in that period of pacing
+	period   uint64
+	reply    store // the handler's scratch space, and then what holds body
+	body     body
 }
 
 var jobs sync.Pool
@@ -38,7 +58,7 @@ func newJob(sc *serverConn, f *rpcwire.Frame) *job {
 		j = new(job)
 		j.task = j.runAndSend
 	}
-	j.sc, j.id, j.charge = sc, f.ID, rpcwire.Charge(len(f.Data))
+	j.sc, j.id, j.charge = sc, f.ID, rpcwire.Charge(f.RequestSize())
 	j.method, j.ctx = sc.server.methods.find(f.Method), &callContext{conn: sc.conn}
 	if f.Timeout > 0 {
 		j.ctx.deadline = time.Now().Add(f.Timeout)
@@ -47,7 +67,8 @@ func newJob(sc *serverConn, f *rpcwire.Frame) *job {
 }
 
 func (j *job) recycle() {
-	j.buffer.free()
+	j.sc.dropRequest(j)
+	j.sc.budget.replies.free(&j.reply)
 	*j = job{task: j.task}
 	jobs.Put(j)
 }
@@ -74,14 +95,17 @@ func (j *job) release() {
 
 func (j *job) runAndSend() {
 	sc := j.sc
-	crowded := j.run()
+	if sc.backedUp() && sc.putBack(j) {
+		return
+	}
+	crowded := j.run(false)
 	sc.out.flush(context.Background(), crowded)
 }
 
 // run calls the handler, queues the reply and gives up the permit. It reports
 // whether other calls of the connection are unanswered.
-func (j *job) run() (crowded bool) {
-	sc, scratch := j.sc, newBuffer(int(j.method.scratch.Load()))
+func (j *job) run(byReader bool) (crowded bool) {
+	sc, paced := j.sc, j.expected > 0 && !byReader // which starts the next one itself
 	var reply rpcwire.Frame
 	returned := false
 	defer func() {
@@ -90,16 +114,18 @@ func (j *job) run() (crowded bool) {
 		}
 		j.release()
 		sc.mu.Lock()
-		sc.answer(j, &reply)
+		sc.handled(j, &reply)
 		crowded = sc.active > 0
+		paced = paced && sc.pacing.queue.front() != nil
 		sc.mu.Unlock()
-		scratch.free()
-		sc.workers.release(sc)
+		if sc.workers.release(sc); paced {
+			sc.startQueued()
+		}
 		if !returned {
 			sc.out.flushLater() // after runtime.Goexit nobody else would
 		}
 	}()
-	reply = j.invoke(scratch.bytes)
+	reply = j.invoke(j.newScratch())
 	returned = true
 	return false
 }
@@ -109,7 +135,7 @@ func (j *job) invoke(scratch []byte) rpcwire.Frame {
 	err := j.ctx.Err()
 	if err == nil {
 		start := now()
-		data, err = j.method.handler(j.ctx, j.request, scratch)
+		data, err = j.method.handler(j.ctx, slices.Clip(j.request.bytes), scratch)
 		j.method.note(now()-start, len(data))
 	}
 	if err == nil && j.ctx.region != nil {

@@ -18,6 +18,14 @@ func (l *list[T]) front() *T {
 	return l.first.item
 }
 
+// items returns them all, oldest first.
+func (l *list[T]) items() (all []*T) {
+	for k := l.first; k != nil; k = k.next {
+		all = append(all, k.item)
+	}
+	return all
+}
+
 func (l *list[T]) push(k *link[T], item *T) {
 	*k = link[T]{item: item, in: l, prev: l.last}
 	if l.last == nil {

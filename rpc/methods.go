@@ -5,6 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
 )
 
 const (
@@ -16,6 +18,9 @@ const (
 
 	minScratch = 1 << 10
 	maxScratch = 1 << 20
+
+	// untriedReply is what a method is expected to return until it has.
+	untriedReply = 1 << 20
 )
 
 // methods is a table that is read for every call and seldom written. Calls read
@@ -57,6 +62,7 @@ func (t *methods) set(name string, h Handler) {
 	m := &method{name: name, handler: h}
 	m.penalty.Store(slowPenalty)
 	m.scratch.Store(minScratch)
+	m.largest.Store(-1)
 	t.byName[name] = m
 }
 
@@ -66,6 +72,7 @@ type method struct {
 	handler Handler
 	penalty atomic.Int32
 	scratch atomic.Int32 // the room that its next reply gets
+	largest atomic.Int32 // about the largest of its last replies; 0 if that is small, and -1 before the first
 }
 
 func (m *method) quick() bool { return m.penalty.Load() == 0 }
@@ -79,8 +86,23 @@ func (m *method) note(took time.Duration, replySize int) {
 		m.penalty.Store(p - 1)
 	}
 	if want := min(max(replySize, minScratch), maxScratch); bufferClass(want) != bufferClass(int(m.scratch.Load())) {
-		m.scratch.Store(int32(want))
+		m.scratch.Store(int32(smallestBuffer << bufferClass(want)))
 	}
+	largest := int(m.largest.Load())
+	next := min(max(replySize, largest-largest/8), maxUnsent)
+	if next <= rpcwire.Small {
+		next = 0
+	}
+	if next != largest {
+		m.largest.Store(int32(next))
+	}
+}
+
+func (m *method) expectedReply() int {
+	if largest := m.largest.Load(); largest >= 0 {
+		return int(largest)
+	}
+	return untriedReply
 }
 
 var epoch = time.Now()

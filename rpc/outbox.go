@@ -13,38 +13,58 @@ import (
 )
 
 const (
-	// fullOutbox is how many unsent bytes make an outbox full.
-	fullOutbox = 4 << 20
+	// An outbox that holds this many bytes of frames takes only small ones.
+	maxCopied = 512 << 10
 	// A goroutine with work of its own sends this many messages for others.
 	flushRounds = 4
 )
 
 // outbox is the sending half of a connection. It packs frames into messages, which
 // whoever put the first one sends: a lone caller involves no other goroutine.
+// Those messages take turns with the pieces of large requests and replies.
 type outbox struct {
 	conn   *runtime.Conn
-	limit  int    // of a frame
-	onRoom func() // if set, is called when the outbox stops being full
+	limit  int             // of a request or reply, with its header
+	onRoom func()          // if set, is called when a message has gone that may have held up a handler
+	onSent func(id uint16) // if set, is called when a body has left by its last piece
 
-	mu       sync.Mutex
-	queue    fifo.Queue[message]
-	sending  message // is sent again if a context ended before any of it was posted
-	flushing bool
-	broken   bool
-	emptied  chan struct{} // of a goroutine in drain
+	mu        sync.Mutex
+	queue     fifo.Queue[message]
+	bodies    list[body]
+	pieceNext bool
+	sending   message // is sent again if a context ended before any of it was posted
+	flushing  bool
+	broken    bool
+	emptied   chan struct{} // of a goroutine in drain
 
-	bytes  atomic.Int64 // queued or being sent
-	frames atomic.Int64 // queued
+	copied     atomic.Int64 // the bytes of frames that are queued or being sent
+	referenced atomic.Int64 // the bytes of the bodies
+	replies    atomic.Int64 // Reply frames that are queued
 }
 
 type message struct {
 	*buffer
-	frames int
+	replies int
 }
 
-func (o *outbox) full() bool { return o.bytes.Load() >= fullOutbox }
+// body is a request or reply that stays where it is, and is copied a piece at a time.
+type body struct {
+	link link[body]
+	id   uint16
+	data []byte
+	sent int
+}
 
-// put copies f, which is within the limit, to the end of the queue.
+func (o *outbox) unsent() int { return int(o.copied.Load() + o.referenced.Load()) }
+
+func (o *outbox) maxMessage() int { return min(o.limit, rpcwire.MaxMessage) }
+
+// takesWhole reports whether f is one to put, rather than to send as a body.
+func (o *outbox) takesWhole(f *rpcwire.Frame) bool {
+	return len(f.Data) <= rpcwire.Small || f.Size() <= o.maxMessage() && o.copied.Load() < maxCopied
+}
+
+// put copies f, which fits in a message, to the end of the queue.
 func (o *outbox) put(f *rpcwire.Frame) {
 	size := f.Size()
 	o.mu.Lock()
@@ -58,18 +78,47 @@ func (o *outbox) put(f *rpcwire.Frame) {
 	}
 	m := o.queue.At(o.queue.Len() - 1)
 	m.bytes = f.Append(m.bytes)
-	m.frames++
-	o.frames.Add(1)
-	o.bytes.Add(int64(size))
+	if f.Kind == rpcwire.Reply {
+		m.replies++
+		o.replies.Add(1)
+	}
+	o.copied.Add(int64(size))
 }
 
 // putText is put for a frame whose data may be cut short.
 func (o *outbox) putText(f *rpcwire.Frame) {
-	if excess := f.Size() - o.limit; excess > 0 {
+	if excess := f.Size() - o.maxMessage(); excess > 0 {
 		f.Data = f.Data[:len(f.Data)-excess]
 	}
 	o.put(f)
 }
+
+// putBody queues b, or starts it again. The outbox reads it until it is sent or withdrawn.
+func (o *outbox) putBody(b *body) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if b.sent = 0; b.link.in == nil {
+		o.bodies.push(&b.link, b)
+		o.referenced.Add(int64(len(b.data)))
+	}
+}
+
+// withdraw reports whether b was still in the outbox.
+func (o *outbox) withdraw(b *body) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.remove(b)
+}
+
+func (o *outbox) remove(b *body) bool {
+	was := b.link.leave()
+	if was {
+		o.referenced.Add(-int64(len(b.data)))
+	}
+	return was
+}
+
+func (o *outbox) pending() bool { return !o.broken && (o.queue.Len() > 0 || o.bodies.front() != nil) }
 
 // flush sends what is queued, unless another goroutine is doing so. If ctx ends,
 // the work goes on in the background. With yield, goroutines that are about to
@@ -100,7 +149,7 @@ func (o *outbox) flushLater() {
 func (o *outbox) claim() bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.flushing || o.queue.Len() == 0 {
+	if o.flushing || !o.pending() {
 		return false
 	}
 	o.flushing = true
@@ -115,37 +164,63 @@ func (o *outbox) sendAll() {
 
 // sendNext sends one message, and gives up the claim unless there are more.
 func (o *outbox) sendNext(ctx context.Context) (more bool) {
-	if o.sending.buffer == nil {
-		o.mu.Lock()
-		o.sending = o.queue.Pop()
-		o.mu.Unlock()
-		o.frames.Add(-int64(o.sending.frames))
+	broken := false
+	if o.sending.buffer != nil || o.takeNext() {
+		err := o.conn.SendBytes(ctx, o.sending.bytes)
+		interrupted := err != nil && errors.Is(err, ctx.Err())
+		if interrupted && !errors.Is(err, runtime.ErrInFlight) {
+			return true
+		}
+		o.sent()
+		broken = err != nil && !interrupted
 	}
-	err := o.conn.SendBytes(ctx, o.sending.bytes)
-	interrupted := err != nil && errors.Is(err, ctx.Err())
-	if interrupted && !errors.Is(err, runtime.ErrInFlight) {
-		return true
-	}
-	o.sent()
 
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if err != nil && !interrupted {
+	if broken {
 		// The connection has ended, which its reader will report.
 		o.broken, o.queue = true, fifo.Queue[message]{}
 	}
-	if o.flushing = o.queue.Len() > 0; !o.flushing && o.emptied != nil {
+	if o.flushing = o.pending(); !o.flushing && o.emptied != nil {
 		close(o.emptied)
 		o.emptied = nil
 	}
 	return o.flushing
 }
 
+// takeNext sets sending, unless all that there was has been withdrawn.
+func (o *outbox) takeNext() bool {
+	o.mu.Lock()
+	b := o.bodies.front()
+	if o.queue.Len() > 0 && (b == nil || !o.pieceNext) {
+		o.sending, o.pieceNext = o.queue.Pop(), b != nil
+		o.mu.Unlock()
+		o.replies.Add(-int64(o.sending.replies))
+		return true
+	}
+	if b == nil {
+		o.mu.Unlock()
+		return false
+	}
+	f := rpcwire.Frame{Kind: rpcwire.Piece, ID: b.id, Total: len(b.data), Offset: b.sent}
+	f.Data = b.data[b.sent:][:min(len(b.data)-b.sent, o.maxMessage()-f.Size())]
+	o.sending, o.pieceNext = message{buffer: newBuffer(f.Size())}, false
+	o.sending.bytes = f.Append(o.sending.bytes)
+	o.copied.Add(int64(f.Size()))
+	b.sent += len(f.Data)
+	last := b.sent == len(b.data) && o.remove(b)
+	o.mu.Unlock()
+	if last && o.onSent != nil {
+		o.onSent(f.ID)
+	}
+	return true
+}
+
 func (o *outbox) sent() {
-	size := int64(len(o.sending.bytes))
+	size := len(o.sending.bytes)
 	o.sending.free()
 	o.sending = message{}
-	if left := o.bytes.Add(-size); o.onRoom != nil && left < fullOutbox && left+size >= fullOutbox {
+	if o.copied.Add(-int64(size)); o.onRoom != nil && (size > rpcwire.Small || o.unsent()+size >= maxCopied) {
 		o.onRoom()
 	}
 }

@@ -66,6 +66,14 @@ func waitCall(id uint16, size int) rpcwire.Frame {
 	return rpcwire.Frame{Kind: rpcwire.Call, ID: id, Method: []byte("wait"), Data: make([]byte, size)}
 }
 
+func offer(id uint16, method string, size int) rpcwire.Frame {
+	return rpcwire.Frame{Kind: rpcwire.Offer, ID: id, Method: []byte(method), Total: size}
+}
+
+func piece(id uint16, offset, size, total int) rpcwire.Frame {
+	return rpcwire.Frame{Kind: rpcwire.Piece, ID: id, Offset: offset, Total: total, Data: make([]byte, size)}
+}
+
 func TestBrokenClientLosesOnlyItsConnection(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
 		f, ctx := start(t, cfg, 8), testenv.Context(t)
@@ -78,15 +86,18 @@ func TestBrokenClientLosesOnlyItsConnection(t *testing.T) {
 			flood = append(flood, rpcwire.Frame{Kind: rpcwire.Call})
 		}
 		for want, messages := range map[string][][]byte{
-			"unknown kind":              {[]byte("GET / HTTP/1.1\r\n")},
-			"too few":                   {hello, {}},
-			"speaks version 2":          {future},
+			"unknown kind": {[]byte("GET / HTTP/1.1\r\n")},
+			"too few":      {hello, {}},
+			"speaks version 3 of the rpc protocol and this side speaks 2": {future},
 			"hello must come first":     {encode(waitCall(0, 0))},
 			"only once":                 {hello, hello},
 			"only a server":             {encode(clientHello, rpcwire.Frame{Kind: rpcwire.Reply})},
 			"still unanswered":          {encode(clientHello, waitCall(5, 0), waitCall(5, 0))},
 			"call 128 was sent without": {encode(clientHello, waitCall(128, 0))},
 			"call 0 was sent without":   {hello, encode(flood...)},
+			"a message has":             {hello, encode(waitCall(0, rpcwire.MaxMessage))},
+			"call 0 offers":             {encode(clientHello, offer(0, "wait", 1<<30))},
+			"has 5000 bytes, not 6000":  {encode(clientHello, offer(0, "wait", 5000), piece(0, 0, 6000, 6000))},
 			"holds several frames":      {hello, encode(waitCall(0, 10_000), waitCall(1, 10_000))},
 		} {
 			raw := f.dialRaw()
@@ -109,7 +120,7 @@ func TestRequestBytesNeedCredit(t *testing.T) {
 	f.gate("wait")
 	raw := f.dialRaw()
 	raw.send(clientHello)
-	raw.send(waitCall(0, rpcwire.WindowBytes))
+	raw.send(offer(0, "wait", rpcwire.WindowBytes))
 	raw.send(waitCall(1, 2048), waitCall(2, 2049))
 	if fault := raw.await(rpcwire.Fault); !strings.Contains(string(fault.Data), "call 2 was sent without credit") {
 		t.Errorf("got the fault %q", fault.Data)
@@ -120,6 +131,9 @@ func TestBrokenServerFailsTheCall(t *testing.T) {
 	for want, answer := range map[string]rpcwire.Frame{
 		"only once":                    serverHello,
 		"call 9, which is not waiting": {Kind: rpcwire.Reply, ID: 9},
+		"call 8, which is not waiting": piece(8, 0, 1, 2),
+		"offset 1 of 2 does not suit":  piece(0, 1, 1, 2),
+		"of 1073741824 does not suit":  piece(0, 0, 1, 1<<30),
 		"only a client":                waitCall(0, 0),
 		`saying "go away"`:             {Kind: rpcwire.Fault, Data: []byte("go away")},
 	} {

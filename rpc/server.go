@@ -9,6 +9,8 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/verbena-rdma/verbena/internal/conn"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -16,6 +18,8 @@ var errServedTwice = errors.New("rpc: the server is serving this connection alre
 
 // Handler answers a call. It appends its answer to reply, which is empty, and
 // returns the result. Both req and reply are reused afterwards: it keeps neither.
+// It may instead return a slice of its own, such as a cached value. The server may
+// send from that without a copy, so its bytes must not change afterwards.
 //
 // ctx has the caller's deadline, and ends when the caller gives up, the connection
 // ends or the handler returns. An error reaches the caller as a [*RemoteError].
@@ -41,7 +45,8 @@ type Server struct {
 	methods methods
 
 	mu        sync.Mutex
-	workers   *workers // made for the first connection
+	workers   *workers                   // made for the first connection
+	budgets   map[*mem.Allocator]*budget // one for each runtime with a connection here
 	listeners map[*runtime.Listener]struct{}
 	conns     map[*runtime.Conn]*serverConn // until closed, with no handler left
 	idle      chan struct{}                 // made by Shutdown or Close, and closed once conns is empty
@@ -194,15 +199,26 @@ func (s *Server) addConn(c *runtime.Conn) (*serverConn, error) {
 			return nil, err
 		}
 		s.workers, s.conns = w, map[*runtime.Conn]*serverConn{}
+		s.budgets = map[*mem.Allocator]*budget{}
 	}
-	sc := newServerConn(s, c, limit)
+	heap := heapOf(c)
+	if s.budgets[heap] == nil {
+		s.budgets[heap] = newBudget(heap)
+	}
+	sc := newServerConn(s, s.budgets[heap], c, limit)
+	sc.budget.conns++
 	s.conns[c] = sc
 	return sc, nil
 }
+
+func heapOf(c *runtime.Conn) *mem.Allocator { return (*conn.Conn)(c).Env().Heap }
 
 func (s *Server) removeConn(sc *serverConn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.conns, sc.conn)
+	if sc.budget.conns--; sc.budget.conns == 0 {
+		delete(s.budgets, heapOf(sc.conn))
+	}
 	s.finishIfIdle()
 }

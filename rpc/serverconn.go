@@ -22,6 +22,7 @@ const lastWordTimeout = time.Second
 type serverConn struct {
 	server  *Server
 	workers *workers
+	budget  *budget
 	conn    *runtime.Conn
 	window  int
 	in      inbox
@@ -29,12 +30,15 @@ type serverConn struct {
 	seat    seat
 	ended   chan struct{}
 
-	mu      sync.Mutex
-	jobs    []*job    // the unanswered calls, by number
-	queue   list[job] // those of them that wait for a worker
-	active  int       // how many there are
-	charged int       // and their charges
-	reader  reader
+	mu       sync.Mutex
+	jobs     []*job    // the unanswered calls, by number
+	queue    list[job] // those of them that wait only for a worker
+	active   int       // how many are unanswered
+	charged  int       // and their charges
+	arrivals uint64
+	intake   intake
+	pacing   pacing
+	reader   reader
 
 	draining bool
 	drained  bool  // it ended in good order, so the outbox is worth waiting for
@@ -42,13 +46,14 @@ type serverConn struct {
 	closed   bool
 }
 
-func newServerConn(s *Server, c *runtime.Conn, limit int) *serverConn {
+func newServerConn(s *Server, b *budget, c *runtime.Conn, limit int) *serverConn {
 	sc := &serverConn{
-		server: s, workers: s.workers, conn: c, ended: make(chan struct{}),
+		server: s, workers: s.workers, budget: b, conn: c, ended: make(chan struct{}),
 		window: max(2*min(s.workers.shared, rpcwire.MaxWindow/2), rpcwire.MinWindow),
 		in:     inbox{conn: c}, out: outbox{conn: c, limit: limit},
 	}
-	sc.out.onRoom = sc.startQueued
+	sc.intake.direct, sc.intake.nested = claimant{sc: sc, budget: &b.direct}, claimant{sc: sc, budget: &b.nested}
+	sc.out.onRoom, sc.out.onSent = sc.startQueued, sc.replySent
 	sc.out.put(&rpcwire.Frame{Kind: rpcwire.Hello, Window: uint32(sc.window)})
 	return sc
 }
@@ -159,12 +164,14 @@ func (sc *serverConn) handleMessage() {
 func (sc *serverConn) frameArrived(f *rpcwire.Frame) error {
 	switch f.Kind {
 	case rpcwire.Hello:
-	case rpcwire.Call:
+	case rpcwire.Call, rpcwire.Offer:
 		return sc.callArrived(f)
+	case rpcwire.Piece:
+		return sc.pieceArrived(f)
 	case rpcwire.Cancel:
 		// It may have crossed the reply.
-		if int(f.ID) < len(sc.jobs) && sc.jobs[f.ID] != nil {
-			sc.cancel(sc.jobs[f.ID], f.Status)
+		if j := sc.job(f.ID); j != nil {
+			sc.cancel(j, f.Status)
 		}
 	default:
 		return fmt.Errorf("only a server may send a frame of kind %d", f.Kind)
@@ -172,13 +179,22 @@ func (sc *serverConn) frameArrived(f *rpcwire.Frame) error {
 	return nil
 }
 
+// job returns the unanswered call with that number, or nil.
+func (sc *serverConn) job(id uint16) *job {
+	if int(id) < len(sc.jobs) {
+		return sc.jobs[id]
+	}
+	return nil
+}
+
 func (sc *serverConn) callArrived(f *rpcwire.Frame) error {
-	const notices = 2 // Hello and Draining share the outbox with the replies
-	id, charge := int(f.ID), rpcwire.Charge(len(f.Data))
+	id, charge := int(f.ID), rpcwire.Charge(f.RequestSize())
 	switch {
-	case id < len(sc.jobs) && sc.jobs[id] != nil:
+	case f.RequestSize() > sc.out.limit:
+		return fmt.Errorf("call %d offers %s", id, describeSize(f.RequestSize(), sc.out.limit))
+	case sc.job(f.ID) != nil:
 		return fmt.Errorf("call %d is still unanswered", id)
-	case id >= sc.window || int(sc.out.frames.Load()) >= sc.window+notices || charge > 0 && sc.charged >= rpcwire.WindowBytes:
+	case id >= sc.window || int(sc.out.replies.Load()) >= sc.window || charge > 0 && sc.charged >= rpcwire.WindowBytes:
 		return fmt.Errorf("call %d was sent without credit", id)
 	case id >= len(sc.jobs):
 		sc.jobs = append(sc.jobs, make([]*job, id+1-len(sc.jobs))...)
@@ -196,34 +212,46 @@ func (sc *serverConn) callArrived(f *rpcwire.Frame) error {
 	case err != nil:
 		sc.reject(j, &rpcwire.Frame{Status: rpcwire.Failed, Data: []byte("borrowing the lent region: " + err.Error())})
 	default:
-		j.request, j.buffer = sc.in.keep(f.Data)
-		sc.queue.push(&j.link, j)
+		sc.takeIn(j, f)
 	}
 	return nil
 }
 
-// cancel ends a running job's context, and answers one that has not started.
+// cancel ends a running job's context, and answers any other. A client that has
+// left needs no more of its reply.
 func (sc *serverConn) cancel(j *job, status rpcwire.Status) {
 	why := context.DeadlineExceeded
 	if status != rpcwire.Expired {
 		why, status = context.Canceled, rpcwire.Cancelled
 	}
-	if j.ctx.end(why); j.link.leave() {
+	switch j.ctx.end(why); j.stage {
+	case running:
+	case replying:
+		if sc.out.withdraw(&j.body) {
+			sc.answer(j, &rpcwire.Frame{Status: status})
+		}
+	default:
 		sc.reject(j, &rpcwire.Frame{Status: status})
 	}
 }
 
 // reject answers a job without running it.
 func (sc *serverConn) reject(j *job, reply *rpcwire.Frame) {
+	sc.unlist(j)
 	j.release()
 	sc.answer(j, reply)
 }
 
-// answer queues j's reply, returns its credit and recycles it.
+// answer queues j's reply as one frame.
 func (sc *serverConn) answer(j *job, reply *rpcwire.Frame) {
 	if reply.Kind, reply.ID = rpcwire.Reply, j.id; sc.cause == nil {
 		sc.out.putText(reply)
 	}
+	sc.finish(j)
+}
+
+// finish returns j's credit and recycles it.
+func (sc *serverConn) finish(j *job) {
 	sc.jobs[j.id] = nil
 	sc.active--
 	sc.charged -= j.charge

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -117,6 +118,9 @@ func (s *session) deliver(c *call, r result) {
 	if c.link.leave() {
 		s.resume(c)
 	}
+	if c.wanted {
+		s.out.withdraw(&c.request)
+	}
 	c.result, c.state = r, finished
 }
 
@@ -124,7 +128,7 @@ func (s *session) deliver(c *call, r result) {
 func (s *session) resume(c *call) {
 	c.resuming = true
 	s.resuming++
-	c.poke()
+	poke(c.wake)
 }
 
 // passTurn sees to it that the connection is read if it must be, and closed when it is of no more use.
@@ -134,7 +138,7 @@ func (s *session) passTurn() {
 		s.fail(s.refusal)
 	case s.reading:
 	case s.followers.front() != nil:
-		s.followers.front().poke()
+		poke(s.followers.front().wake)
 	case s.abandoned > 0:
 		// Their replies return the credit that other callers may be waiting for.
 		s.reading = true
@@ -184,6 +188,10 @@ func (s *session) frameArrived(f *rpcwire.Frame) error {
 		s.admitWaiting()
 	case rpcwire.Reply:
 		return s.replyArrived(f)
+	case rpcwire.Piece:
+		return s.pieceArrived(f)
+	case rpcwire.Want:
+		s.wantArrived(f.ID)
 	case rpcwire.Draining:
 		s.retire(ErrServerClosed)
 	case rpcwire.Drained:
@@ -197,9 +205,49 @@ func (s *session) frameArrived(f *rpcwire.Frame) error {
 	return nil
 }
 
+// wantArrived may be late: a reply in pieces can overtake it.
+func (s *session) wantArrived(id uint16) {
+	if !s.window.awaits(id) {
+		return
+	}
+	if c := s.window.slots[id].call; c != nil && len(c.request.data) > 0 {
+		c.wanted = true
+		s.out.putBody(&c.request)
+		s.out.flushLater()
+	}
+}
+
+// pieceArrived puts a reply together in the caller's own slice.
+func (s *session) pieceArrived(f *rpcwire.Frame) error {
+	if !s.window.awaits(f.ID) {
+		return errNotWaiting(f.ID)
+	}
+	c := s.window.slots[f.ID].call
+	if c != nil {
+		if f.Offset == 0 && c.partial == nil && f.Total <= s.out.limit {
+			c.partial = slices.Grow(c.reply, f.Total)
+		}
+		if got := len(c.partial) - len(c.reply); c.partial == nil || f.Offset != got || f.Total > cap(c.partial)-len(c.reply) {
+			return fmt.Errorf("the piece at offset %d of %d does not suit call %d", f.Offset, f.Total, f.ID)
+		}
+		c.partial = append(c.partial, f.Data...)
+	}
+	if f.Offset+len(f.Data) < f.Total {
+		return nil
+	}
+	if c != nil {
+		c.reply = c.partial
+	}
+	return s.replyArrived(&rpcwire.Frame{ID: f.ID})
+}
+
+func errNotWaiting(id uint16) error {
+	return fmt.Errorf("it answered call %d, which is not waiting", id)
+}
+
 func (s *session) replyArrived(f *rpcwire.Frame) error {
 	if !s.window.awaits(f.ID) {
-		return fmt.Errorf("it answered call %d, which is not waiting", f.ID)
+		return errNotWaiting(f.ID)
 	}
 	refused := f.Status == rpcwire.Refused
 	s.served = s.served || !refused

@@ -8,12 +8,11 @@ import (
 	"time"
 )
 
-// These bytes are kept for good.
 var golden = []struct {
 	hex   string
 	frame Frame
 }{
-	{"01 01 0000 08000000 56525043 00080000", Frame{Kind: Hello, Window: 2048}},
+	{"01 02 0000 08000000 56525043 00080000", Frame{Kind: Hello, Window: 2048}},
 	{"02 00 0201 11000000 00ca9a3b00000000 03 02 676574 aabb 6b31", Frame{
 		Kind: Call, ID: 0x102, Timeout: time.Second, Method: []byte("get"), Token: []byte{0xaa, 0xbb}, Data: []byte("k1"),
 	}},
@@ -27,17 +26,27 @@ var golden = []struct {
 	{"05 00 0000 00000000", Frame{Kind: Draining}},
 	{"06 00 0000 00000000", Frame{Kind: Drained}},
 	{"07 00 0000 03000000 626164", Frame{Kind: Fault, Data: []byte("bad")}},
+	{"04 07 0700 00000000", Frame{Kind: Reply, ID: 7, Status: NoMemory}},
+	{"08 01 0700 0f000000 0000000000000000 01 00 00001000 70", Frame{Kind: Offer, Nested: true, ID: 7, Method: []byte("p"), Total: 1 << 20}},
+	{"09 00 0700 00000000", Frame{Kind: Want, ID: 7}},
+	{"0a 00 0700 0a000000 00001000 00010000 6f6b", Frame{Kind: Piece, ID: 7, Total: 1 << 20, Offset: 256, Data: []byte("ok")}},
 }
 
 var malformed = map[string]string{
 	"02 00 0000 000000":                                                    "too few",
 	"00 00 0000 00000000":                                                  "unknown kind",
-	"08 00 0000 00000000":                                                  "unknown kind",
-	"04 07 0000 00000000":                                                  "unknown status",
+	"0b 00 0000 00000000":                                                  "unknown kind",
+	"04 08 0000 00000000":                                                  "unknown status",
 	"04 00 0000 ffffffff 00":                                               "claims 4294967295 bytes",
 	"04 01 0000 03000000 000000":                                           "claims 3 bytes",
 	"01 01 0000 08000000 47525043 00000000":                                "not that of",
-	"01 02 0000 08000000 56525043 00000000":                                "version 2",
+	"01 01 0000 08000000 56525043 00000000":                                "version 1 of the rpc protocol and this side speaks 2",
+	"02 02 0000 0a000000 0000000000000000 0000":                            "unknown status",
+	"08 00 0000 0e000000 0000000000000000 0000 00080000":                   "offer of 2048 bytes",
+	"08 00 0000 0e000000 0000000000000000 0000 00000080":                   "offer of 2147483648 bytes",
+	"08 00 0000 0f000000 0000000000000000 0000 00100000 00":                "brings 1",
+	"0a 00 0000 08000000 01000000 00000000":                                "piece has 0 bytes",
+	"0a 00 0000 09000000 01000000 ffffffff 00":                             "offset 4294967295 of 1",
 	"02 00 0000 0a000000 ffffffffffffffff 0000":                            "timeout of -1ns",
 	"02 00 0000 0b000000 0000000000000000 0101 00":                         "method of 1, a token of 1",
 	"02 00 0000 4b000000 0000000000000000 0041" + strings.Repeat("00", 65): "token of 65",
@@ -87,7 +96,8 @@ func FuzzDecode(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if frame.Timeout < 0 || len(frame.Token) > MaxToken || !bytes.Equal(append(frame.Append(nil), rest...), msg) {
+		if frame.Timeout < 0 || len(frame.Token) > MaxToken || frame.Kind == Piece && frame.Offset+len(frame.Data) > frame.Total ||
+			!bytes.Equal(append(frame.Append(nil), rest...), msg) {
 			t.Errorf("%x is decoded as %+v", msg, frame)
 		}
 	})

@@ -1,0 +1,82 @@
+package rpc
+
+import "time"
+
+const (
+	// maxUnsent is how many bytes of replies a connection may have, made or expected.
+	maxUnsent = 4 << 20
+	// A handler that has not answered after this long is taken to be waiting for something else.
+	pacePeriod = 10 * time.Millisecond
+)
+
+// pacing holds back the handlers that are likely to make large replies, since it is
+// too late once they have. Those that take long must not stop the rest, which they
+// may be waiting for: while the client keeps up, each period lets more start.
+type pacing struct {
+	queue    list[job]
+	expected int    // the replies of those that started in this period
+	period   uint64 // its number
+	eased    int    // how many in a row have held calls back from a client that kept up
+	timer    *time.Timer
+	timing   bool
+}
+
+// unsentLimit is lower while the replies of all connections have used up their budget.
+func (sc *serverConn) unsentLimit() int {
+	if sc.budget.replies.spent() {
+		return maxCopied
+	}
+	return maxUnsent
+}
+
+// backedUp reports whether the client has left so much that it gets no more.
+// Small replies are on the Go heap, and so have a lower limit.
+func (sc *serverConn) backedUp() bool {
+	unsent := sc.out.unsent()
+	return unsent >= maxCopied && (unsent >= sc.unsentLimit() || sc.out.copied.Load() >= 2*maxCopied)
+}
+
+// nextPaced returns the oldest paced job, if it may start.
+func (sc *serverConn) nextPaced() *job {
+	p := &sc.pacing
+	j := p.queue.front()
+	if j == nil || sc.out.unsent()+p.expected < sc.unsentLimit()*(1+p.eased) {
+		return j
+	}
+	switch {
+	case p.timing:
+	case p.timer == nil:
+		p.timer = time.AfterFunc(pacePeriod, sc.nextPeriod)
+	default:
+		p.timer.Reset(pacePeriod)
+	}
+	p.timing = true
+	return nil
+}
+
+func (sc *serverConn) nextPeriod() {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	p := &sc.pacing
+	p.period++
+	p.expected, p.timing = 0, false
+	if p.eased++; sc.out.unsent() >= maxCopied {
+		p.eased = 0
+	}
+	if sc.startQueuedLocked(); !p.timing {
+		p.eased = 0
+	}
+}
+
+// expect books the reply of a job that starts.
+func (p *pacing) expect(j *job) {
+	j.expected, j.period = j.method.expectedReply(), p.period
+	p.expected += j.expected
+}
+
+// forget undoes expect.
+func (p *pacing) forget(j *job) {
+	if j.period == p.period {
+		p.expected -= j.expected
+	}
+}
