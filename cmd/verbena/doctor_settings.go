@@ -30,7 +30,10 @@ func (d *doctor) judgeSettings() bool {
 		d.record(finding{failed, "settings", "runtime.New would fail: " + err.Error(), ""}) // a shortage, with its cure
 		return false
 	}
-	text := "transports " + strings.Trim(fmt.Sprint(d.chosen.Transports), "[]")
+	text := "transports"
+	for _, t := range d.chosen.Transports {
+		text += " " + t.String()
+	}
 	if d.chosen.Device != "" {
 		text += ", device " + d.chosen.Device
 	}
