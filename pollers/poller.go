@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/rdma"
@@ -85,6 +86,9 @@ func (p *Poller) open(c *core, pd *rdma.PD, sends, receives int, build func(*rdm
 	c.poller = p
 	if c.member, err = p.engine.Join(pd.Device(), sends+receives, c); err != nil {
 		return err
+	}
+	if cq, ok := driver.Beneath[driver.CQ](c.member.CQ()).(driver.PaddingTruster); ok {
+		cq.TrustPadding()
 	}
 	if err := build(c.member.CQ()); err != nil {
 		c.member.Leave()

@@ -93,7 +93,7 @@ func (q *Queue) Send(ctx context.Context, src ...mr.LocalMemoryRegion) *Future {
 // A message that does not fit gives [rdma.LocalLengthError], and fails an RC queue:
 // no later message of that queue is delivered. If it has at most 64 bytes, its sender
 // may see success until the queue has failed: a shorter receive is padded to that
-// size, with one more SGE, for the reason in [rdma.QP.PostRecv].
+// size, with one more SGE, which lets mlx5 keep the shortcut in [rdma.QP.PostRecv].
 func (q *Queue) Recv(ctx context.Context, dst ...mr.LocalMemoryRegion) *Future {
 	c := q.inner()
 	if c != nil && c.parent != nil {

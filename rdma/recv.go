@@ -64,10 +64,9 @@ func (q *recvQueue) postChain(reqs []RecvRequest) (int, error) {
 // PostRecv posts receives, under the same rules as [QP.PostSend]. Each one
 // always has a completion.
 //
-// Give a receive at least 64 bytes unless the peer is trusted never to overflow
-// it. mlx5 copies a message of up to that size during the poll, and does not stop
-// at the receive's last SGE: the excess can land in the memory of an earlier
-// receive, or crash the process. Package pollers pads its receives for this.
+// mlx5's provider copies a message of up to 64 bytes out of its completion, and
+// can overrun a shorter receive on an SRQ, or where RecvSGE is over 1. Such queue
+// pairs are made with that shortcut off.
 func (qp *QP) PostRecv(reqs []RecvRequest) (posted int, err error) {
 	if qp.isZero() {
 		return 0, zeroError(opPostRecv)
@@ -138,10 +137,9 @@ func (s *SRQ) Depth() int {
 	return s.depth
 }
 
-// PostRecv posts receives, under the same rules as [QP.PostRecv], whose warning
-// about short ones holds here even with one SGE. A queue pair that fails does not
-// flush them: their memory is the device's until they complete, or the SRQ and
-// all its queue pairs are closed.
+// PostRecv posts receives, under the same rules as [QP.PostRecv]. A queue pair
+// that fails does not flush them: their memory is the device's until they complete,
+// or the SRQ and all its queue pairs are closed.
 func (s *SRQ) PostRecv(reqs []RecvRequest) (posted int, err error) {
 	if s.isZero() {
 		return 0, zeroError(opPostRecv)

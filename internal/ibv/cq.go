@@ -5,6 +5,7 @@ package ibv
 import (
 	"errors"
 	"math/bits"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -50,6 +51,7 @@ func (ch *channel) Close() error {
 }
 
 type cq struct {
+	padded   atomic.Bool // see TrustPadding
 	dev      *device
 	addr     uintptr
 	poller   caller

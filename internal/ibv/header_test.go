@@ -107,7 +107,8 @@ var constants = [][]string{
 	values("IBV_MTU_", "256 256 512 1024 2048 4096", mtu256, mtuCode(256), mtuCode(512), mtuCode(1024), mtuCode(2048), mtuCode(4096)),
 	values("IBV_QPT_", "RC UC UD DRIVER", qpTypeRC, qpTypeUC, qpTypeUD, qpTypeDriver),
 	values("IBV_QP_INIT_ATTR_", "PD SEND_OPS_FLAGS", initAttrPD, initAttrSendOps),
-	values("MLX5DV_", "QP_INIT_ATTR_MASK_DC DCTYPE_DCT DCTYPE_DCI", dvAttrDC, dcTypeTarget, dcTypeInitiator),
+	values("MLX5DV_", "QP_INIT_ATTR_MASK_QP_CREATE_FLAGS QP_CREATE_DISABLE_SCATTER_TO_CQE QP_INIT_ATTR_MASK_DC DCTYPE_DCT DCTYPE_DCI",
+		dvAttrFlags, dvNoScatter, dvAttrDC, dcTypeTarget, dcTypeInitiator),
 	values("IBV_QP_EX_WITH_", "RDMA_WRITE|IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM|IBV_QP_EX_WITH_SEND|"+
 		"IBV_QP_EX_WITH_SEND_WITH_IMM|IBV_QP_EX_WITH_RDMA_READ ATOMIC_CMP_AND_SWP|IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD",
 		sendOpsPlain, sendOpsAtomic),

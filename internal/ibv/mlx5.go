@@ -13,12 +13,14 @@ import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
-// This file is the DC transport. It is tested against the headers and a
-// stand-in for libmlx5, and has not been run on a card.
+// This file is what only mlx5 needs, chiefly the DC transport. It is tested against
+// the headers and a stand-in for libmlx5, and has not been run on a card.
 
 const (
 	initAttrPD      = 1 << 0
 	initAttrSendOps = 1 << 6
+	dvAttrFlags     = 1 << 0
+	dvNoScatter     = 1 << 3
 	dvAttrDC        = 1 << 1
 	dcTypeTarget    = 1
 	dcTypeInitiator = 2
@@ -28,11 +30,12 @@ const (
 )
 
 type cDVInitAttr struct {
-	compMask uint64
-	_        uint64
-	dcType   int32  `c:"dc_init_attr.dc_type"`
-	dcKey    uint64 `c:"dc_init_attr.dct_access_key"`
-	_        uint64
+	compMask    uint64
+	createFlags uint32
+	_           uint32
+	dcType      int32  `c:"dc_init_attr.dc_type"`
+	dcKey       uint64 `c:"dc_init_attr.dct_access_key"`
+	_           uint64
 }
 
 type cQPEx struct {
@@ -92,12 +95,38 @@ func (d *device) hasDC() (bool, error) {
 	return uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0, nil
 }
 
-func (p *pd) createDC(attr *cQPInitAttr, cfg driver.QPConfig) (uintptr, error) {
+// mayOverrun reports whether mlx5's provider could copy a small message beyond a
+// receive. It copies one that the card has put in the completion, and takes whatever
+// follows the receive's last SGE for more SGEs, unless the queue has room for only one.
+func mayOverrun(attr *cQPInitAttr, recvCQ *cq) bool {
+	return (attr.srq != 0 || attr.capacity.maxRecvSge > 1) && !recvCQ.padded.Load()
+}
+
+// TrustPadding implements driver.PaddingTruster.
+func (c *cq) TrustPadding() { c.padded.Store(true) }
+
+// createUnscattered makes a queue pair whose messages the card itself puts in place.
+func (p *pd) createUnscattered(attr *cQPInitAttr) (uintptr, error) {
+	switch isMLX5, err := p.dev.hasDC(); {
+	case err != nil:
+		return 0, err
+	case !isMLX5:
+		return create(verbs.createQP, p.addr, uintptr(unsafe.Pointer(attr)))
+	}
+	attr.compMask, attr.pd = initAttrPD, p.addr
+	dv := cDVInitAttr{compMask: dvAttrFlags, createFlags: dvNoScatter}
+	return create(mlx5.createQP, p.dev.addr, uintptr(unsafe.Pointer(attr)), uintptr(unsafe.Pointer(&dv)))
+}
+
+func (p *pd) createDC(attr *cQPInitAttr, cfg driver.QPConfig, unscattered bool) (uintptr, error) {
 	if has, err := p.dev.hasDC(); !has {
 		return 0, cmp.Or(err, error(syscall.EOPNOTSUPP))
 	}
 	attr.qpType, attr.compMask, attr.pd = qpTypeDriver, initAttrPD, p.addr
 	dv := cDVInitAttr{compMask: dvAttrDC, dcType: dcTypeTarget, dcKey: cfg.DCKey}
+	if unscattered {
+		dv.compMask, dv.createFlags = dvAttrDC|dvAttrFlags, dvNoScatter
+	}
 	if cfg.Type == driver.DCInitiator {
 		dv.dcType, dv.dcKey = dcTypeInitiator, 0
 		attr.compMask, attr.sendOpsFlags = initAttrPD|initAttrSendOps, sendOpsPlain

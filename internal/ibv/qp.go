@@ -40,10 +40,14 @@ func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 	q.recvs.stack = q.sends.stack
 	var err error
 	if cfg.Type == driver.DCInitiator || cfg.Type == driver.DCTarget {
-		q.addr, err = p.createDC(attr, cfg)
+		q.addr, err = p.createDC(attr, cfg, mayOverrun(attr, recvCQ))
 	} else {
 		attr.qpType = [...]int32{driver.RC: qpTypeRC, driver.UC: qpTypeUC, driver.UD: qpTypeUD}[cfg.Type]
-		q.addr, err = create(verbs.createQP, p.addr, uintptr(unsafe.Pointer(attr)))
+		if mayOverrun(attr, recvCQ) {
+			q.addr, err = p.createUnscattered(attr)
+		} else {
+			q.addr, err = create(verbs.createQP, p.addr, uintptr(unsafe.Pointer(attr)))
+		}
 	}
 	if err != nil {
 		return nil, err

@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -107,13 +108,30 @@ func TestServiceLevelReachesTheCard(t *testing.T) {
 	}
 }
 
+func TestScatterIsOffWhereAMessageCouldOverrunItsReceive(t *testing.T) {
+	pd, cq := openCard(t)
+	srq := own(t, must(pd.NewSRQ(rdma.SRQConfig{})))
+	expect := func(cfg rdma.QPConfig, want ...string) {
+		t.Helper()
+		cfg.SendCQ = cq
+		check(must(pd.NewQP(cfg)).Close())
+		logged(t, want...)
+	}
+	expect(rdma.QPConfig{})
+	expect(rdma.QPConfig{RecvSGE: 2}, "no scatter")
+	expect(rdma.QPConfig{SRQ: srq}, "no scatter")
+	driver.Beneath[driver.CQ](cq).(driver.PaddingTruster).TrustPadding()
+	expect(rdma.QPConfig{RecvSGE: 2})
+	expect(rdma.QPConfig{SRQ: srq})
+}
+
 func TestDC(t *testing.T) {
 	pd, cq := openCard(t)
 	target := own(t, must(pd.NewDCT(rdma.DCTConfig{CQ: cq, Key: 0xabcdef0123, Inline: 32, GIDIndex: new(3)})))
 	must(target.SRQ().PostRecv([]rdma.RecvRequest{{ID: 8, SGEs: []rdma.SGE{{}}}}))
 	qp := own(t, must(pd.NewQP(rdma.QPConfig{Type: rdma.DC, SendCQ: cq, SendDepth: 9, SendSGE: 2, Inline: 16})))
 	check(qp.Connect(rdma.Endpoint{}))
-	logged(t, "target key=abcdef0123 inline=32", "path lid=9 sl=0 class=0 index=3 mtu=2048", "srq recv id=8 sges=0", "initiator ops=7f")
+	logged(t, "no scatter", "target key=abcdef0123 inline=32", "path lid=9 sl=0 class=0 index=3 mtu=2048", "srq recv id=8 sges=0", "initiator ops=7f")
 
 	region := own(t, must(pd.Register([]byte("abcdefgh"), rdma.LocalWrite)))
 	parts, word := []rdma.SGE{must(region.SGE(0, 2)), must(region.SGE(5, 3))}, []rdma.SGE{must(region.SGE(0, 8))}

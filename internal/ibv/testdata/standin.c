@@ -289,7 +289,12 @@ static int wr_complete(EX)
 struct ibv_qp *mlx5dv_create_qp(struct ibv_context *c, struct ibv_qp_init_attr_ex *a, struct mlx5dv_qp_init_attr *dv)
 {
 	int type = dv->dc_init_attr.dc_type, target = type == MLX5DV_DCTYPE_DCT;
-	if (a->qp_type != IBV_QPT_DRIVER || !a->pd || !a->recv_cq || dv->comp_mask != MLX5DV_QP_INIT_ATTR_MASK_DC ||
+	uint64_t mask = dv->comp_mask & ~MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS;
+	if (mask != dv->comp_mask && dv->create_flags == MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE)
+		note("no scatter\n");
+	if (!mask && a->qp_type != IBV_QPT_DRIVER && a->comp_mask == IBV_QP_INIT_ATTR_PD && a->pd)
+		return ibv_create_qp(a->pd, (struct ibv_qp_init_attr *)a);
+	if (a->qp_type != IBV_QPT_DRIVER || !a->pd || !a->recv_cq || mask != MLX5DV_QP_INIT_ATTR_MASK_DC ||
 	    a->comp_mask != (IBV_QP_INIT_ATTR_PD | (target ? 0 : IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) ||
 	    (a->srq != NULL) != target || a->cap.max_recv_wr)
 		return REFUSE(EINVAL);
