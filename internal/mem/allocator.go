@@ -183,7 +183,7 @@ func (a *Allocator) newSlab(n int) (*slab, error) {
 		return nil, err
 	}
 	sl := &slab{owner: a, mapping: mapping}
-	sl.data, sl.segment.slab, sl.first = mapping[:n:n], sl, span{slab: sl, size: n}
+	sl.data, sl.slab, sl.first = mapping[:n:n], sl, span{slab: sl, size: n}
 	sl.states = make([]byte, n/pageSize)
 	sl.markFresh(run{0, n})
 	if !a.config.Sparse {

@@ -37,3 +37,17 @@ func BenchmarkAllocAtTheLimit(b *testing.B) {
 		}
 	}
 }
+
+func BenchmarkTryBeginEnd(b *testing.B) {
+	r, d := alloc(b, newAllocator(b, 0), 4096), newLockingDomain(b, unlimited)
+	defer r.Free()
+	_, err := tryPin(r, d)
+	check(b, err)
+	var u Use
+	for b.Loop() {
+		if _, ok := u.TryBegin(&r, true, d); !ok {
+			b.Fatal("not registered")
+		}
+		u.End()
+	}
+}

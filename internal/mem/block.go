@@ -18,8 +18,9 @@ type block struct {
 	gen atomic.Uint64 // written under mu
 
 	mu        sync.Mutex
-	requests  list[Use]     // those in no index, which spares most requests its cost
-	leases    list[Use]     // those that have not been told of a Free
+	requests  list[Use] // those in no index, which spares most requests its cost
+	leases    list[Use] // those that have not been told of a Free
+	tenancy   tenancy
 	holders   int32         // requests and leases
 	abandoned int32         // among them
 	changed   chan struct{} // made by a waiter, closed when the generation changes

@@ -151,7 +151,10 @@ func TestPinFailureLeavesKeysInUseAlone(t *testing.T) {
 	})
 	for range 2000 {
 		r := alloc(t, a, 68*kib)
-		u := begin(t, r, true)
+		u := new(Use)
+		if _, ok := u.TryBegin(&r, true, d); !ok {
+			check(t, u.Begin(r, true))
+		}
 		m, err := u.MR(d)
 		check(t, err)
 		r.Bytes()[0] = 1

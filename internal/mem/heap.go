@@ -68,6 +68,7 @@ type heap struct {
 	idleBytes int // of those, in idle slabs
 	usedBytes int // of those, in spans
 	sweeps    uint64
+	dropped   bool // spares have been, since the last sweep
 	roomy     bool // memory is plentiful
 }
 
@@ -277,7 +278,22 @@ func (h *heap) evict(which func(*slab) bool) (evicted []*slab) {
 }
 
 // dropSpares follows a fall in demand.
-func (h *heap) dropSpares() { h.spares, h.runs.spares = nil, list[span]{} }
+func (h *heap) dropSpares() { h.spares, h.runs.spares, h.dropped = nil, list[span]{}, true }
+
+// endTenancies lets the garbage collector have the blocks that were dropped.
+func (h *heap) endTenancies() {
+	var slabs []*slab
+	h.mu.Lock()
+	if h.dropped {
+		slabs, h.dropped = slices.Clone(h.slabs), false
+	}
+	h.mu.Unlock()
+	for _, sl := range slabs {
+		for _, p := range sl.pinsInService() {
+			p.endTenancies()
+		}
+	}
+}
 
 func (h *heap) size() (slabBytes, idleBytes, usedBytes int) {
 	h.mu.Lock()

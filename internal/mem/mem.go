@@ -9,7 +9,7 @@
 // been returned. A page is never returned while a kernel device has it pinned.
 //
 // Locks are taken in the order block, cache, heap, and none of those is held
-// across a call into a device. A segment's is, and comes before the heap's.
+// across a call into a device. A segment's is, and comes before them all.
 package mem
 
 import (

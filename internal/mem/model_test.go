@@ -180,7 +180,12 @@ func (m *model) free(t *rapid.T) {
 func (m *model) begin(t *rapid.T) {
 	h := &hold{part: m.drawPart(t), writes: rapid.Bool().Draw(t, "writes")}
 	want := m.beginError(h.part, h.writes)
-	wantEqual(t, "Begin", h.use.Begin(h.r, h.writes), want)
+	if key, ok := h.use.TryBegin(&h.r, h.writes, m.domain); ok {
+		h.mr = h.use.pin.mr
+		wantEqual(t, "TryBegin", want == nil && key == h.mr.LocalKey(), true)
+	} else {
+		wantEqual(t, "Begin", h.use.Begin(h.r, h.writes), want)
+	}
 	if want == nil {
 		m.holds = append(m.holds, h)
 		if h.abandoned = rapid.Bool().Draw(t, "abandon"); h.abandoned {
@@ -265,7 +270,7 @@ func fixSeed(t *testing.T) {
 
 func TestModel(t *testing.T) {
 	fixSeed(t)
-	domains := []*Domain{newDomain(t), newLockingDomain(t, unlimited), newLockingDomain(t, 2*mib)}
+	domains := []*Domain{newDomain(t), newLockingDomain(t, unlimited), newLockingDomain(t, 2*mib), newLockingDomain(t, 1200*kib)}
 	rapid.Check(t, func(t *rapid.T) {
 		m := &model{limit: rapid.SampledFrom([]int64{64 * kib, 200 * kib, mib}).Draw(t, "limit")}
 		m.domain = domains[rapid.IntRange(0, len(domains)-1).Draw(t, "domain")]

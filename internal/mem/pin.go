@@ -2,6 +2,8 @@ package mem
 
 import (
 	containers "container/list"
+	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/verbena-rdma/verbena/rdma"
@@ -17,54 +19,62 @@ type pin struct {
 	key     uint32
 
 	retired atomic.Bool
-	used    atomic.Bool // since that was last cleared
-	closed  bool        // under the segment's lock
+	used    atomic.Bool         // since that was last cleared
+	closed  bool                // under the segment's lock
+	place   *containers.Element // among the evictable
 
-	place *containers.Element // among the evictable
-
-	// Processors that use different allocations should not share a counter's line.
-	users [1 << stripeBits]struct {
-		_ [60]byte
-		n atomic.Int32
-	}
+	_      [64]byte     // keeps the rest, which changes, off the lines that every request reads
+	users  atomic.Int32 // Uses and tenants; not counted where nothing is pinned
+	mu     sync.Mutex
+	blocks list[block] // whose tenancy this is
 }
-
-const stripeBits = 3
-
-// stripe picks one of a pin's counters.
-type stripe uint8
-
-func stripeOf(addr uint64) stripe { return stripe(addr * 0x9e3779b97f4a7c15 >> (64 - stripeBits)) }
 
 // acquire keeps p open until release, unless it has been retired. It counts
 // before it looks and retire does the reverse, so one sees the other.
-func (p *pin) acquire(s stripe) bool {
-	p.users[s].n.Add(1)
+func (p *pin) acquire() bool {
+	if !p.domain.locks {
+		return true
+	}
+	p.users.Add(1)
 	if p.retired.Load() {
-		p.release(s)
+		p.release()
 		return false
 	}
+	p.markUsed()
+	return true
+}
+
+func (p *pin) markUsed() {
 	if !p.used.Load() {
 		p.used.Store(true)
 	}
-	return true
 }
 
 // release does not wait for the device.
-func (p *pin) release(s stripe) {
-	p.users[s].n.Add(-1)
-	if p.retired.Load() && p.idle() {
-		go p.close()
+func (p *pin) release() {
+	if p.domain.locks && p.users.Add(-1) == 0 && p.retired.Load() {
+		go func() { _ = p.close() }() // the segment keeps the error
 	}
 }
 
+// idle reports whether no Use has p. It takes blocks' locks.
 func (p *pin) idle() bool {
-	for i := range p.users {
-		if p.users[i].n.Load() != 0 {
-			return false
+	p.endTenancies()
+	return p.users.Load() == 0
+}
+
+// endTenancies ends those that no Use needs.
+func (p *pin) endTenancies() {
+	p.mu.Lock()
+	blocks := slices.Collect(p.blocks.all)
+	p.mu.Unlock()
+	for _, b := range blocks {
+		b.mu.Lock()
+		if t := &b.tenancy; t.pin == p && t.uses == 0 {
+			t.end()
 		}
+		b.mu.Unlock()
 	}
-	return true
 }
 
 // retire turns away new Uses, and closes p if it has none.
@@ -80,4 +90,58 @@ func (p *pin) close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.close(p)
+}
+
+// tenancy is a block's standing use of the pin that it used last. Its requests are
+// counted here, under the block's lock, and so write nothing that other blocks share.
+// It outlasts an allocation, and then serves the next if the pin covers that too.
+type tenancy struct {
+	pin  *pin
+	uses int
+	node node[block]
+}
+
+// enter gives a pin in d that covers e, for the caller to leave; or nil. It gives
+// one only if the tenancy is of that pin, or free to move to it.
+func (b *block) enter(d *Domain, e extent) *pin {
+	t := &b.tenancy
+	p := t.pin
+	if p == nil || p.domain != d || e.start < p.start || e.end > p.end || p.retired.Load() {
+		if t.uses > 0 {
+			return nil
+		}
+		if p = b.segment.acquire(d, e); p == nil {
+			return nil
+		}
+		t.move(b, p)
+	}
+	p.markUsed()
+	t.uses++
+	return p
+}
+
+func (t *tenancy) leave() {
+	if t.uses--; t.uses == 0 && t.pin.retired.Load() {
+		t.end()
+	}
+}
+
+// move takes over the caller's use of p.
+func (t *tenancy) move(b *block, p *pin) {
+	if t.pin != nil {
+		t.end()
+	}
+	t.pin = p
+	p.mu.Lock()
+	p.blocks.push(&t.node, b)
+	p.mu.Unlock()
+}
+
+func (t *tenancy) end() {
+	p := t.pin
+	t.pin = nil
+	p.mu.Lock()
+	p.blocks.remove(&t.node)
+	p.mu.Unlock()
+	p.release()
 }

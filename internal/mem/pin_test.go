@@ -3,7 +3,9 @@
 package mem
 
 import (
+	"runtime"
 	"testing"
+	"weak"
 
 	"golang.org/x/sys/unix"
 
@@ -24,12 +26,16 @@ func pinnedIn(d *Domain) (n int64) {
 	return n
 }
 
+// holdKey takes the short way if it can, as a request does.
 func holdKey(t *testing.T, r Local, d *Domain) *Use {
 	t.Helper()
-	u := begin(t, r, true)
+	u := new(Use)
 	t.Cleanup(u.End)
-	_, err := u.Key(d)
-	check(t, err)
+	if _, ok := u.TryBegin(&r, true, d); !ok {
+		check(t, u.Begin(r, true))
+		_, err := u.Key(d)
+		check(t, err)
+	}
 	return u
 }
 
@@ -85,6 +91,7 @@ func TestPinnedPagesAreReturnedOnlyOnceUnpinned(t *testing.T) {
 	l.d.locks = true
 	check(t, alloc(t, a, mib).Free()) // so that there is one slab
 	kept := thin(t, allocTouched(t, a, mib/systemPage, systemPage), mib)[0]
+	mustPin(t, kept, l.d)
 	u := holdKey(t, kept, l.d)
 	sweepTwice(a)
 	sweepTwice(a)
@@ -128,4 +135,18 @@ func TestPinAdmitsConnectionsToHalfOfTheLimit(t *testing.T) {
 	first.End()
 	first.End()
 	wantEqual(t, "claimed", connectionBytes.Load(), 0)
+}
+
+func TestDomainKeepsNoBlocksThatTheHeapHasDropped(t *testing.T) {
+	a, d := newAllocator(t, 0), newDomain(t)
+	setCaching(a, false)
+	defer alloc(t, a, 64).Free()
+	r := alloc(t, a, 64)
+	mustPin(t, r, d)
+	holdKey(t, r, d).End()
+	block := weak.Make(r.b)
+	freeAll(t, []Local{r, alloc(t, a, mib)})
+	sweepTwice(a)
+	runtime.GC()
+	wantEqual(t, "collected", block.Value() == nil, true)
 }

@@ -44,12 +44,13 @@ func (h *heap) harvest(sl *slab, which harvest, wanted func(*slab) bool) bool {
 
 // reclaim returns free pages while that is wanted, the least harmful first. Where
 // pins are in the way, it retires those for which yields is true, under the lock.
+// Fresh pages are wanted at once, so for them a pin that is in use is left alone.
 func (h *heap) reclaim(youngest byte, wanted func(*slab) bool, yields func(*slab, *pin) bool) {
 	whole, parts := harvest{youngest, true}, harvest{youngest, false}
 	h.slabsWhere(wanted, func(sl *slab) { h.harvest(sl, whole, wanted) })
 	for _, bulk := range [...]bool{false, true} {
 		h.slabsWhere(func(sl *slab) bool { return h.servesBulk(sl) == bulk && wanted(sl) }, func(sl *slab) {
-			if h.harvest(sl, parts, wanted) && h.retirePins(sl, yields) && h.harvest(sl, whole, wanted) {
+			if h.harvest(sl, parts, wanted) && h.retirePins(sl, youngest == pageStale, yields) && h.harvest(sl, whole, wanted) {
 				h.harvest(sl, parts, wanted)
 			}
 		})
@@ -57,12 +58,12 @@ func (h *heap) reclaim(youngest byte, wanted func(*slab) bool, yields func(*slab
 }
 
 // retirePins reports whether sl may have had any pins.
-func (h *heap) retirePins(sl *slab, yields func(*slab, *pin) bool) bool {
+func (h *heap) retirePins(sl *slab, evenInUse bool, yields func(*slab, *pin) bool) bool {
 	for _, p := range sl.pinsInService() {
 		h.mu.Lock()
 		retire := p.domain.locks && yields(sl, p)
 		h.mu.Unlock()
-		if retire {
+		if retire && (evenInUse || p.idle()) {
 			p.retire()
 		}
 	}
@@ -81,7 +82,7 @@ func (h *heap) makeRoom(size int) (fits bool) {
 	h.reclaim(pageFresh, short,
 		func(sl *slab, p *pin) bool {
 			r := sl.runOf(p.extent)
-			return p.idle() && sl.bytesIn(r, pageUsed) < r.size()
+			return sl.bytesIn(r, pageUsed) < r.size()
 		})
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -60,7 +60,7 @@ func after(pins []*pin, d *Domain, start uint64) int {
 func (s *segment) acquire(d *Domain, e extent) *pin {
 	pins := s.pinsInService()
 	if i := after(pins, d, e.start); i > 0 {
-		if p := pins[i-1]; p.domain == d && e.end <= p.end && (!d.locks || p.acquire(stripeOf(e.start))) {
+		if p := pins[i-1]; p.domain == d && e.end <= p.end && p.acquire() {
 			return p
 		}
 	}
@@ -154,8 +154,8 @@ func (s *segment) register(d *Domain, e extent, unit int) (*pin, error) {
 	}
 	s.everRegistered.Store(true)
 	p.mr, p.key = m, m.LocalKey()
+	p.acquire()
 	if d.locks {
-		p.acquire(stripeOf(e.start))
 		evictable.add(p)
 	}
 	if !d.add(p) {

@@ -46,6 +46,7 @@ func (a *Allocator) sweep() {
 	if a.heap.trim() {
 		a.scheduleSweep()
 	}
+	a.heap.endTenancies()
 }
 
 // slabIdled arranges for an idle slab's release, and does not wait for a device.

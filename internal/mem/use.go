@@ -24,6 +24,7 @@ type Revoker interface {
 type Use struct {
 	region Local // zero while inactive
 	pin    *pin  // covers held; nil until a key is asked for
+	tenant bool  // the block's tenancy keeps the pin, and u does not count in it
 
 	// These are written under the block's lock.
 	entry
@@ -62,7 +63,12 @@ func (u *Use) TryBegin(r *Local, writes bool, d *Domain) (key uint32, ok bool) {
 	}
 	b.mu.Lock()
 	if b.gen.Load() == r.gen && b.abandoned == 0 && b.segment != nil && (!writes || !b.segment.readOnly) {
-		if u.pin = b.segment.acquire(d, r.extent()); u.pin != nil {
+		if u.pin = b.enter(d, r.extent()); u.pin != nil {
+			u.tenant = true
+		} else {
+			u.pin = b.segment.acquire(d, r.extent())
+		}
+		if u.pin != nil {
 			u.region, u.held, u.writes, u.list = *r, r.extent(), writes, &b.requests
 			b.requests.push(&u.node, u)
 			b.holders++
@@ -172,12 +178,13 @@ func (u *Use) End() {
 	if b == nil {
 		return
 	}
-	if p := u.pin; p != nil {
-		if u.pin = nil; p.domain.locks {
-			p.release(stripeOf(u.held.start))
-		}
-	}
 	b.mu.Lock()
+	if u.tenant {
+		b.tenancy.leave()
+	} else if u.pin != nil {
+		u.pin.release()
+	}
+	u.pin, u.tenant = nil, false
 	u.unlink()
 	u.unindex()
 	if u.abandoned {
