@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [lab]
+  build-tags: [lab, card]
   relative-path-mode: cfg
 
 issues:
@@ -124,7 +124,7 @@ linters:
           files: ["!$test", "${base-path}/examples/**"]
           deny: [{ pkg: github.com/verbena-rdma/verbena/internal, desc: examples use the public API alone }]
         purego:
-          files: ["!$test", "!${base-path}/{bench,internal/ibv}/**"]
+          files: ["!$test", "!${base-path}/internal/{ibv,simcard}/**"]
           deny: [{ pkg: github.com/ebitengine/purego, desc: internal/ibv is the only home of the C ABI }]
         unsafe:
           files: ["!$test", "!${base-path}/{rdma,internal/{engine,mem,ibv,soft}}/**"]

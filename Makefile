@@ -1,4 +1,5 @@
-# make test needs only Go and a C compiler. make test-lab needs Debian 12 on x86-64.
+# make test needs only Go and a C compiler. make test-card also needs libibverbs-dev and
+# ibverbs-providers, and make test-lab Debian 12 on x86-64.
 
 LINT_VERSION := 2.12.2
 MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path './.*' -not -path '*/testdata/*' | sort))
@@ -6,7 +7,7 @@ MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path './.*' -
 # $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test lint cross release-check test-lab report soak bench bench-lab bench-chart clean
+.PHONY: test lint cross release-check test-card test-lab report soak bench bench-lab bench-chart clean
 
 # The second run has the tests that count allocations, which the race detector disturbs.
 test:
@@ -14,7 +15,7 @@ test:
 	$(call each,go test -timeout 5m $(TESTFLAGS) ./...)
 
 lint:
-	$(call each,go vet -tags lab ./...)
+	$(call each,go vet -tags lab,card ./...)
 	lint=$$(scripts/golangci-lint-path $(LINT_VERSION)) || exit; \
 		$(call each,"$$lint" run --allow-parallel-runners --config "$(CURDIR)/.golangci.yml" ./...)
 
@@ -31,6 +32,9 @@ cross:
 release-check:
 	scripts/check-api
 	scripts/check-install
+
+test-card:
+	scripts/test-card
 
 test-lab:
 	scripts/test-lab

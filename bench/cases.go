@@ -113,24 +113,33 @@ func transportCases() []benchmark {
 // costCases measure the library's own work, in one process.
 func costCases() []benchmark {
 	block := perf.Spec{Size: 4 * kib}
-	writes := func(batch int) contender {
-		return withStandIn{Program: "standin", Transport: runtime.Verbs, Statistic: meanTime, Spec: perf.Spec{Op: perf.Write, Size: small, Batch: batch}}
+	ours := func(spec perf.Spec) contender {
+		return onCard{Program: "card", Transport: runtime.Verbs, Statistic: meanTime, Spec: spec}
 	}
-	call := withStandIn{Program: "purego", Statistic: meanTime}
-	const standIn = "on a libibverbs that completes at once, against a call of a C function that only counts."
+	const card = " Both go through libmlx5 to the simulated card, whose thread spins on one processor. C's requests are inline where they can be."
 	return []benchmark{{
 		name: "cost/alloc", title: "Alloc and Free of 4 KiB", unit: report.PerSecond, target: atLeast(3),
 		method:   "Mean rate of one goroutine, which touches each zeroed block. make's includes collecting an otherwise empty heap.",
 		ours:     job{Program: "alloc", Spec: block, Statistic: rate},
 		peerName: "make", peer: job{Program: "heap", Spec: block, Statistic: rate},
 	}, {
-		name: "cost/write", title: "a blocking 64 B Write", unit: report.Nanoseconds, target: atMost(5),
-		method: "Means: of a whole Write, with its post and poll, " + standIn,
-		ours:   writes(0), peerName: "a purego call", peer: call,
+		name: "cost/read", title: "a blocking 64 B Read", unit: report.Nanoseconds, target: atMost(1.2),
+		method: "Means: of a whole Read, against a post and the polls until its completion." + card,
+		ours:   ours(perf.Spec{Op: perf.Read, Size: small}), peerName: "a C loop", peer: verbsLoop("read"),
 	}, {
-		name: "cost/write-batch", title: "a batched 64 B write", unit: report.Nanoseconds, target: atMost(1),
-		method: "Means: of WriteBatch and Wait over their 64 writes, " + standIn,
-		ours:   writes(batch), peerName: "a purego call", peer: call,
+		name: "cost/write", title: "a blocking 64 B Write", unit: report.Nanoseconds, target: atMost(1.2),
+		method: "Means: of a whole Write, against a post and the polls until its completion." + card,
+		ours:   ours(perf.Spec{Op: perf.Write, Size: small}), peerName: "a C loop", peer: verbsLoop("write"),
+	}, {
+		name: "cost/message", title: "a 64 B message", unit: report.Nanoseconds, target: atMost(1.3),
+		method:   "Means: of SendBytes and then RecvInto at the other end, on one goroutine, against a send, the polls until its receive, and a new receive." + card,
+		ours:     onCard{Program: "message", Transport: runtime.Verbs, Statistic: meanTime, Spec: perf.Spec{Size: small}},
+		peerName: "a C loop", peer: verbsLoop("send"),
+	}, {
+		name: "cost/write-batch", title: "batched 64 B writes", unit: report.PerSecond, target: atLeast(0.9),
+		method:   "Mean rate with two lists of 64 writes outstanding: WriteBatch, against chains whose last request is signalled." + card,
+		ours:     onCard{Program: "card", Transport: runtime.Verbs, Statistic: rate, Spec: perf.Spec{Op: perf.Write, Size: small, Depth: 2, Batch: batch}},
+		peerName: "a C loop", peer: verbsLoop("batch"),
 	}}
 }
 

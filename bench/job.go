@@ -113,8 +113,8 @@ var programs = map[string]program{
 	"tool":     {connect: connectTool},
 	"alloc":    {connect: connectAlloc},
 	"heap":     {connect: connectHeap},
-	"standin":  {connect: connectStandIn},
-	"purego":   {connect: connectPurego},
+	"message":  {connect: connectMessages},
+	"card":     {connect: connectOnCard},
 	"nothing":  {connect: func(context.Context, job) (measurer, error) { return nil, nil }},
 }
 

@@ -45,6 +45,7 @@ func TestCasesAreMeasuredAndRecorded(t *testing.T) {
 
 func TestMistakesNameTheCure(t *testing.T) {
 	t.Setenv("PATH", t.TempDir())
+	t.Setenv("XDG_CACHE_HOME", t.TempDir()) // which may hold the simulated card, compiled
 	for _, c := range []struct {
 		args   string
 		status int

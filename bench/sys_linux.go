@@ -5,7 +5,6 @@ import (
 	"os/exec"
 	"syscall"
 
-	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 )
 
@@ -43,13 +42,4 @@ func descriptorLimit() int {
 	var limit syscall.Rlimit
 	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit) // it fails only for a bad argument
 	return int(min(limit.Cur, 1<<30))
-}
-
-// lookUp finds a function in a C library.
-func lookUp(library, name string) (uintptr, error) {
-	handle, err := purego.Dlopen(library, purego.RTLD_NOW|purego.RTLD_LOCAL)
-	if err != nil {
-		return 0, err
-	}
-	return purego.Dlsym(handle, name)
 }

@@ -12,7 +12,6 @@ func command(ctx context.Context, args []string) *exec.Cmd {
 	return exec.CommandContext(ctx, args[0], args[1:]...)
 }
 
-func raiseLoopback() error                   { return errors.ErrUnsupported }
-func raiseDescriptorLimit()                  {}
-func descriptorLimit() int                   { return 0 }
-func lookUp(string, string) (uintptr, error) { return 0, errors.ErrUnsupported }
+func raiseLoopback() error  { return errors.ErrUnsupported }
+func raiseDescriptorLimit() {}
+func descriptorLimit() int  { return 0 }

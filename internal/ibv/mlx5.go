@@ -13,8 +13,8 @@ import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
-// This file is what only mlx5 needs, chiefly the DC transport. It is tested against
-// the headers and a stand-in for libmlx5, and has not been run on a card.
+// This file is what only mlx5 needs, chiefly the DC transport. It is tested against the
+// headers and through libmlx5 on the simulated card, and has not been run on a card.
 
 const (
 	initAttrPD      = 1 << 0

@@ -4,7 +4,7 @@ package simcard
 // under drivers/infiniband in Linux 6.12, or for ionic in a later version.
 //
 // A limit marked "chosen" comes from firmware, so that no source shows it. Speeds are
-// chosen too. No profile has more than 30 SGEs or 8,192 requests, which libmlx5 can hold.
+// chosen too. The other providers' are cut to 30 SGEs and 8,192 requests, for libmlx5 to hold.
 
 // Profiles lists them all.
 var Profiles = []Profile{MLX5, Mana, HFI1, QIB, HNS, EFA, IRDMA, BnxtRE, ERDMA, CXGB4, Ionic}
@@ -27,9 +27,10 @@ var Mana = Profile{
 	Opcodes:  plain, // providers/mana/wr.c: is_opcode_supported
 	// providers/mana/wr.c never looks at the flag, and qp.c never at the size.
 	InlineGrant: GrantUnchecked, IgnoresInline: true,
-	ReadQueue:      4096,                                                                                       // providers/mana/qp.c: get_queue_size gives one page, whatever the depth
-	PostsOnlyInRTS: true,                                                                                       // providers/mana/wr.c: mana_ib_post_send
-	MaxDepth:       8192, MaxCQDepth: 1<<16 - 1, MaxSGE: 15, MaxReadSGE: 15, MaxReads: 16, MaxMessage: 1 << 30, // chosen
+	ReadQueue:      4096, // providers/mana/qp.c: get_queue_size gives one page, whatever the depth
+	PostsOnlyInRTS: true, // providers/mana/wr.c: mana_ib_post_send
+	// hw/mana/main.c gives one limit for the depth of every queue.
+	MaxDepth: 8192, MaxCQDepth: 8192, MaxSGE: 15, MaxReadSGE: 15, MaxReads: 16, MaxMessage: 1 << 30, // chosen
 }
 
 // HFI1 is Omni-Path, whose verbs are the kernel's software.
@@ -81,7 +82,7 @@ var EFA = Profile{
 var IRDMA = Profile{
 	Name: "irdma", Prefix: "irdma", Driver: "ice", Vendor: 0x8086, Part: 0x1592,
 	Node: ChannelAdapter, Link: Ethernet, Gbps: 100,
-	// hw/irdma/verbs.c claims no atomics, no SRQ, and windows of type 1 alone.
+	// hw/irdma/verbs.c claims no atomics and no SRQ, and of windows only type 1, though it makes both.
 	Services: RC | UD, Windows: Type1,
 	Opcodes:     plain | Invalidate | Bind | SendInvalidate, // providers/irdma/uverbs.c
 	InlineGrant: GrantOrRefuse,                              // providers/irdma/uverbs.c: irdma_ucreate_qp

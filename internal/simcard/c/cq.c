@@ -8,7 +8,8 @@ static const u32 ARM_SEEN = UINT32_MAX;
 int create_cq(struct command *c) {
 	const struct ib_uverbs_create_cq *in = c->in;
 	const struct mlx5_ib_create_cq *driver = (const void *)(in + 1);
-	if (in->cqe > c->context->card->max_cqe || driver->cqe_size != sizeof(struct mlx5_cqe64))
+	// libmlx5 has rounded the size up to a power of two.
+	if ((in->cqe + 1) / 2 > c->context->card->max_cqe || driver->cqe_size != sizeof(struct mlx5_cqe64))
 		return EINVAL;
 	struct cq *cq = new_object(c->context, CQ, sizeof *cq, (in->cqe + 1) * sizeof(struct mlx5_cqe64));
 	if (!cq)

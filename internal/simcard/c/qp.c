@@ -7,7 +7,7 @@ int create_srq(struct command *c) {
 	struct object *pd = owned(c->context, in->pd_handle, PD);
 	if (!c->context->card->max_srq)
 		return EOPNOTSUPP;
-	if (!pd || in->max_sge > c->context->card->max_sge)
+	if (!pd)
 		return EINVAL;
 	u32 shift = 5;
 	while (1u << shift < sizeof(struct mlx5_wqe_srq_next_seg) + in->max_sge * sizeof(struct mlx5_wqe_data_seg))
@@ -78,7 +78,7 @@ int create_qp(struct command *c) {
 	qp->receive_slots = driver->rq_wqe_count;
 	qp->receive_shift = driver->rq_wqe_shift;
 	qp->user_index = driver->uidx;
-	qp->scatters_to_cqe = service == RC && driver->flags & MLX5_QP_FLAG_SCATTER_CQE;
+	qp->scatters_to_cqe = driver->flags & MLX5_QP_FLAG_SCATTER_CQE;
 	qp->dc_key = driver->access_key;
 	struct ib_uverbs_create_qp_resp *out = c->out;
 	*out = (struct ib_uverbs_create_qp_resp){

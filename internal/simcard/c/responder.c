@@ -65,6 +65,12 @@ static int refuse(struct qp *qp, int syndrome) {
 
 // scatter returns the receiver's syndrome.
 static int scatter(struct qp *qp, struct receive into, const struct span *data, u32 ndata, u64 length, struct mlx5_cqe64 *entry) {
+	// A small message goes in the completion. libmlx5 copies it at the poll, and only it checks the room.
+	if (length && length <= CQE_ROOM && qp->scatters_to_cqe) {
+		entry->op_own = MLX5_INLINE_SCATTER_32;
+		copy(&(struct span){(u8 *)entry, CQE_ROOM}, 1, data, ndata);
+		return 0;
+	}
 	struct span spans[MAX_SPANS];
 	u32 n = 0;
 	for (u64 room = 0; room < length; room += spans[n++].length) {
@@ -74,11 +80,6 @@ static int scatter(struct qp *qp, struct receive into, const struct span *data, 
 		spans[n].length = segment->byte_count ? be32toh(segment->byte_count) : 1u << 31;
 		if (!resolve_region(qp->srq ? qp->srq->pd : qp->pd, be32toh(segment->lkey), be64toh(segment->addr), IBV_ACCESS_LOCAL_WRITE, &spans[n]))
 			return MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
-	}
-	if (n && length <= CQE_ROOM && qp->scatters_to_cqe) { // the bytes reach the buffer only at the poll
-		entry->op_own = MLX5_INLINE_SCATTER_32;
-		spans[0] = (struct span){(u8 *)entry, CQE_ROOM};
-		n = 1;
 	}
 	copy(spans, n, data, ndata);
 	return 0;
