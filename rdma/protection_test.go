@@ -126,13 +126,14 @@ func TestLocalAccessIsChecked(t *testing.T) {
 	}
 }
 
+// The message is too long for mlx5 to put in the completion, where the sender might not be told.
 func TestReceiveTooShort(t *testing.T) {
 	a, b := pair(t, rdma.QPConfig{})
 	fill(a.buf, 1)
-	b.expect(1, b.sges(0, 10))
-	a.denied(message(a.sges(0, 11)), rdma.RemoteInvalidRequest)
+	b.expect(1, b.sges(0, 100))
+	a.denied(message(a.sges(0, 101)), rdma.RemoteInvalidRequest)
 	b.failed(b.next(), rdma.LocalLengthError)
-	untouched(t, b.buf[10:])
+	untouched(t, b.buf[100:])
 }
 
 func TestReceiveIntoAClosedRegion(t *testing.T) {
