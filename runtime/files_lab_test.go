@@ -3,7 +3,6 @@
 package runtime_test
 
 import (
-	"os"
 	"testing"
 
 	"github.com/verbena-rdma/verbena/internal/testenv"
@@ -13,12 +12,7 @@ import (
 )
 
 func TestTransfersBeyondTheLockedMemoryLimit(t *testing.T) {
-	if os.Getuid() == 0 {
-		self, err := os.Executable()
-		check(t, err)
-		out, err := asNobody(t, "8192", self, "-test.v", "-test.run=^"+t.Name()+"$")
-		wantOutput(t, out, "--- PASS: "+t.Name()+"/verbs")
-		check(t, err)
+	if !underLimit(t, "8192") {
 		return
 	}
 	eachPair(t, func(t *testing.T, a, b rdmatest.End) {

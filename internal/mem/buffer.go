@@ -50,10 +50,17 @@ func (b *block) readOnly() bool { return b.buffer != nil && b.buffer.readOnly }
 // can go away, as the end of a truncated file does.
 func (r Local) MayFault() bool { return r.b.buffer != nil }
 
-// CheckMapped gives ErrGone if the end of r, which is held, has gone.
+// CheckMapped gives ErrGone if the end of r, which is held, has gone. It may
+// then wait for a device.
 func (r Local) CheckMapped() error {
 	if !r.MayFault() || guard.Reaches(r.bytes()) {
 		return nil
+	}
+	// What is pinned is no longer the file's, and would be stale if that grew again.
+	for _, p := range r.b.buffer.pinsInService() {
+		if p.domain.locks {
+			p.retire()
+		}
 	}
 	return ErrGone
 }
