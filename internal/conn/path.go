@@ -19,12 +19,6 @@ import (
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
-// Verbs cannot be asked how much a device takes inline, so these are tried in turn.
-var (
-	kernelInline   = []int{220, 80, 0}
-	softwareInline = []int{wire.FrameSize}
-)
-
 // A device gives up after eight ack timeouts, so a long one rides out a pause of
 // the fabric. But a lost packet with none behind it stalls the connection for one.
 const (
@@ -100,40 +94,6 @@ func (e *Env) newConn(at port, terms terms) (_ *Conn, err error) {
 		return nil, err
 	}
 	return c, nil
-}
-
-func (c *Conn) openQPs(at port) (err error) {
-	d := at.device
-	c.sq.maxSGE = min(maxSGE, d.attr.MaxSGE)
-	cfg := rdma.QPConfig{
-		SendCQ: c.member.CQ(), RecvCQ: c.member.CQ(),
-		SendDepth: bulkSendDepth, RecvDepth: wire.MaxParts, SendSGE: c.sq.maxSGE, RecvSGE: 1,
-		Port: at.number, GIDIndex: at.gidIndex,
-	}
-	inlines := softwareInline
-	if !d.info.Software {
-		inlines, cfg.TrafficClass, cfg.ServiceLevel = kernelInline, c.env.cfg.TrafficClass, c.env.cfg.ServiceLevel
-	}
-	if c.bulk, err = d.newQueuePair(cfg); err != nil {
-		return err
-	}
-	cfg.SendDepth, cfg.RecvDepth = c.sq.depth, credit.Slots
-	for _, cfg.Inline = range inlines {
-		if c.main, err = d.newQueuePair(cfg); err == nil {
-			c.sq.inline = cfg.Inline
-			return nil
-		}
-	}
-	_ = c.bulk.Close()
-	return err
-}
-
-func (d *Device) newQueuePair(cfg rdma.QPConfig) (queuePair, error) {
-	qp, err := mem.MakingRoom(func() (*rdma.QP, error) { return d.pd.NewQP(cfg) })
-	if err != nil {
-		return queuePair{}, err
-	}
-	return queuePair{qp, driver.Beneath[driver.QP](qp)}, nil
 }
 
 // during runs a step of the handshake, unless the connection is being torn
