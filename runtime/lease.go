@@ -16,7 +16,8 @@ type Lease conn.Lease
 // Lend opens r to the peer, with the rights a, for ttl; a ttl of 0 never expires.
 // It costs no round trip: pass the lease's token to the peer in any way. Leases
 // may overlap. The lent bytes are not recycled, and should not be reused, until
-// [Lease.Done].
+// [Lease.Done]. On Verbs, a shared mapping of a file outside tmpfs can be lent
+// with [mr.Read] alone; other rights give [mr.ErrAccess].
 func (c *Conn) Lend(ctx context.Context, r mr.LocalMemoryRegion, a mr.Access, ttl time.Duration) (*Lease, error) {
 	l, err := c.impl().Lend(ctx, mem.Local(r), mem.Access(a), ttl)
 	return (*Lease)(l), err

@@ -39,5 +39,6 @@ func (c *Conn) Recv(ctx context.Context) (mr.LocalMemoryRegion, error) {
 // RecvInto is Recv that copies the message to p, and does not keep p. If p is
 // too small it returns the size and [io.ErrShortBuffer], and the message stays.
 // It needs no room in MaxMemory: without any, a large message comes more slowly,
-// straight into p. After an error, p may hold part of the message, which stays whole.
+// straight into p. After an error, p may hold part of the message, which stays whole,
+// unless p was a mapping that faulted during the copy: the error then says so.
 func (c *Conn) RecvInto(ctx context.Context, p []byte) (int, error) { return c.impl().RecvInto(ctx, p) }

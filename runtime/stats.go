@@ -13,8 +13,8 @@ type Stats struct {
 	Sends, Recvs, Reads, Writes, Atomics              uint64
 	BytesSent, BytesReceived, BytesRead, BytesWritten uint64
 
-	// BytesCopied is message bytes that the runtime copied: small messages, large
-	// ones given to SendBytes or RecvInto, and memory that could not be pinned.
+	// BytesCopied is bytes that the runtime copied: small messages, large ones
+	// given to SendBytes or RecvInto, and memory that could not be pinned.
 	BytesCopied uint64
 	Errors      uint64 // requests that were refused, failed or withdrawn
 	Waits       uint64 // calls that back-pressure made wait

@@ -27,7 +27,8 @@ func (c *Conn) postTransfers() {
 		if !q.takesTransfer() {
 			break
 		}
-		w, bytes, bounced := &q.chain.requests[n], 0, r.bouncesNext()
+		var bytes int
+		w, bounced := &q.chain.requests[n], r.bouncesNext()
 		if !bounced {
 			bytes = c.nextPiece(r, w, sges)
 		} else if bytes = c.placeBounced(r); bytes > 0 {

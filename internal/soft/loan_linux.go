@@ -193,7 +193,7 @@ func (s *shared) borrow(h *packet.Header) {
 	}
 	to := l.landing()
 	n, good := s.ring.Borrow(h.Loan)
-	if to != nil && good && !(s.borrows && s.take(to, n, h)) {
+	if to != nil && good && (!s.borrows || !s.take(to, n, h)) {
 		s.borrows, s.awaited, l.rx.paused = false, n, true
 		s.ring.Decline(n)
 		return

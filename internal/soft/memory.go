@@ -119,7 +119,7 @@ var regions = sync.Pool{New: func() any { return new(region) }}
 
 func needsLocalWrite(a driver.Access) bool { return a&(driver.RemoteWrite|driver.RemoteAtomic) != 0 }
 
-// RefuseRegions, while it is set, chooses registrations in the process that fail.
+// RefuseRegions chooses registrations in the process that fail, while it is set.
 // Tests use it to stand in for a kernel that will not pin.
 var RefuseRegions atomic.Pointer[func(buf []byte) bool]
 
