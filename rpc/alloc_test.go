@@ -16,8 +16,12 @@ func TestCallAllocatesOnceWithBothEndsCounted(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
 		f := start(t, cfg, 0)
 		req, reply := make([]byte, 64), make([]byte, 0, 64)
+		runs := 500
+		if testenv.Device() != "" {
+			runs = 10 // under the emulator, more would outlast the pool's idle goroutines
+		}
 		for name, ctx := range map[string]context.Context{"no deadline": context.Background(), "a deadline": testenv.Context(t)} {
-			garbage.Check(t, "a call with "+name, scaled(500), 1, func() {
+			garbage.Check(t, "a call with "+name, runs, 1, func() {
 				_, err := f.client.Call(ctx, "echo", req, reply)
 				check(t, err)
 			})

@@ -24,6 +24,7 @@ type reader struct {
 	running  *method // the last that it ran while away
 	watch    *time.Timer
 	watching bool
+	loop     func() // sc.read, bound once, so that handing over allocates nothing
 }
 
 // read is the reader's loop. It ends with the connection or with its term.
@@ -81,7 +82,7 @@ func (sc *serverConn) leaveReading() {
 	switch {
 	case r.watching:
 	case r.watch == nil:
-		r.watch = time.AfterFunc(watchPeriod, sc.checkReader)
+		r.watch, r.loop = time.AfterFunc(watchPeriod, sc.checkReader), sc.read
 	default:
 		r.watch.Reset(watchPeriod)
 	}
@@ -102,7 +103,7 @@ func (sc *serverConn) checkReader() {
 		}
 		r.term++
 		r.away, r.watching = false, false
-		sc.workers.start(sc.read)
+		sc.workers.start(r.loop)
 	}
 }
 

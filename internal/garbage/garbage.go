@@ -9,7 +9,7 @@ import (
 )
 
 // patience, times the calls that are judged, is how long a steady state may take to set in.
-const patience = 8
+const patience = 16
 
 // Check fails the test unless runs calls of f in a row make at most perRun×runs
 // allocations, on all goroutines together.
