@@ -163,7 +163,10 @@ func serviceCases() (cases []benchmark) {
 		})
 	}
 	callers := func(n int) job {
-		return job{Program: "overload", Transport: runtime.TCP, Spec: perf.Spec{Size: kib, Depth: n}, Statistic: serverPeak, Duration: 4 * time.Second}
+		return job{
+			Program: "overload", Transport: runtime.TCP, Spec: perf.Spec{Size: 15 * kib, Depth: n}, MaxMemory: 8 * mib,
+			Statistic: serverPeak, Duration: 4 * time.Second,
+		}
 	}
 	blocks := perf.Spec{Op: perf.Send, Size: 256 * kib}
 	return append(cases, benchmark{
@@ -173,9 +176,9 @@ func serviceCases() (cases []benchmark) {
 		peerName: "a Go socket", peer: job{Program: "socket", Spec: blocks, Statistic: bandwidth},
 	}, benchmark{
 		name: "tcp/overload", title: "a server's memory with 10,000 callers", unit: report.Bytes, target: atMost(1.2),
-		method: "The peak resident set of a server whose 8 workers each sleep 100 µs over a 1 KiB call, " +
-			"against that under just enough callers to fill its window. Any unanswered call fails the case.",
-		once: true, ours: callers(10000), peerName: "128 callers", peer: callers(128),
+		method: "The peak resident set of a server whose 8 workers each sleep 2 ms over a 15 KiB call, with a MaxMemory of 8 MiB. " +
+			"The callers share 32 clients, whose windows let 10,000 offer it 60 MiB at once, and 2,000 offer 30 MiB. Any unanswered call fails the case.",
+		once: true, ours: callers(10000), peerName: "2,000 callers", peer: callers(2000),
 	})
 }
 

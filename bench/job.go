@@ -27,6 +27,7 @@ type job struct {
 
 	Transport runtime.Transport
 	Poll      pollers.Mode
+	MaxMemory int64
 	Active    int  // connections that share the work; 0: 1
 	Idle      int  // connections beside them
 	Load      bool // more goroutines than processors compute throughout a run

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/perf"
@@ -37,18 +38,25 @@ func serveOverload(ctx context.Context, j job) ([]string, error) {
 	}
 	server := rpc.NewServer(rpc.ServerConfig{Workers: 8})
 	server.Handle(perf.Method, func(ctx context.Context, req, reply []byte) ([]byte, error) {
-		time.Sleep(100 * time.Microsecond)
+		time.Sleep(2 * time.Millisecond) // so that the server is what is overloaded, not the clients
 		return perf.EchoHandler(ctx, req, reply)
 	})
 	go func() { complain(ctx, server.Serve(l)) }()
 	return []string{l.Addr().String()}, nil
 }
 
+// One client would offer no more than its window, however many callers it had.
+const overloadClients = 32
+
 func connectOverload(ctx context.Context, j job) (measurer, error) {
 	rt, err := j.newRuntime()
-	client := rpc.NewClient(func(ctx context.Context) (*runtime.Conn, error) { return j.dial(ctx, rt, j.Server[0]) })
+	var clients [overloadClients]*rpc.Client
+	for i := range clients {
+		clients[i] = rpc.NewClient(func(ctx context.Context) (*runtime.Conn, error) { return j.dial(ctx, rt, j.Server[0]) })
+	}
+	var turn atomic.Uint32
 	return j.timing(perf.Calls(j.Spec, func(req, reply []byte) ([]byte, error) {
-		return client.Call(ctx, perf.Method, req, reply)
+		return clients[turn.Add(1)%overloadClients].Call(ctx, perf.Method, req, reply)
 	})), err
 }
 

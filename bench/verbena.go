@@ -19,7 +19,7 @@ const (
 )
 
 func (j job) newRuntime() (*runtime.Runtime, error) {
-	return runtime.New(runtime.Config{Transports: []runtime.Transport{j.Transport}, Device: j.Device, Poll: j.Poll})
+	return runtime.New(runtime.Config{Transports: []runtime.Transport{j.Transport}, Device: j.Device, Poll: j.Poll, MaxMemory: j.MaxMemory})
 }
 
 func serveVerbena(ctx context.Context, j job) (addrs []string, err error) {
