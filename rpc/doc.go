@@ -30,7 +30,7 @@
 // A server keeps requests and replies within its runtime's MaxMemory. A request for
 // which it has no room stays with its caller until there is some, and smaller calls
 // pass it. If it can never fit, or no room comes, the call fails with [mr.ErrNoMemory].
-// Requests of up to 256 KiB work even when MaxMemory is used up. The server starts
+// Each client has 256 KiB for requests even when MaxMemory is used up. The server starts
 // no handler for a client that has left 4 MiB of replies unsent, and starts those
 // that make large replies a few at a time.
 //

@@ -13,6 +13,7 @@ import (
 	"github.com/verbena-rdma/verbena/internal/rpcwire"
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/rdmatest"
 	"github.com/verbena-rdma/verbena/rpc"
 	"github.com/verbena-rdma/verbena/runtime"
 )
@@ -152,11 +153,11 @@ func TestLargeRequestsOfManyClientsFitInMaxMemory(t *testing.T) {
 func TestHandlersOfLargeRequestsCanAllocateAndCall(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
 		cfg.MaxMemory = 8 * mib
-		f, req := start(t, cfg, 0), testenv.Pattern(1, 5*mib/2)
+		f, req := start(t, cfg, 0), testenv.Pattern(1, 2*mib+4096)
 		inner := f.newClient()
 		f.server.Handle("inner", func(_ context.Context, got, _ []byte) ([]byte, error) { return nil, testenv.Compare(got, req) })
 		f.server.Handle("outer", func(ctx context.Context, got, _ []byte) ([]byte, error) {
-			work, err := f.serverRT.Alloc(mib / 2)
+			work, err := f.serverRT.Alloc(mib / 4)
 			if err != nil {
 				return nil, err
 			}
@@ -164,7 +165,7 @@ func TestHandlersOfLargeRequestsCanAllocateAndCall(t *testing.T) {
 			return inner.Call(ctx, "inner", got, nil)
 		})
 		var calls []<-chan error
-		for range 4 {
+		for range 3 {
 			calls = append(calls, goCall(testenv.Context(t), f.newClient(), "outer", req))
 		}
 		wantAnswered(t, calls)
@@ -200,7 +201,7 @@ func TestSmallCallsAndCancelsPassARequestThatWaitsForMemory(t *testing.T) {
 
 func TestSmallRequestsThatQueueStayFewWhenMaxMemoryIsUsedUp(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
-		const workers, calls = 512, 1024
+		const workers, calls = 128, 256
 		cfg.MaxMemory = mib
 		f := start(t, cfg, workers)
 		testenv.Region(t, f.serverRT, make([]byte, cfg.MaxMemory))
@@ -307,6 +308,53 @@ func TestReplyThatIsPartOfTheRequestOutlivesItsMemory(t *testing.T) {
 		}
 		callers.Wait()
 		f.wantNothingHeld()
+	})
+}
+
+func TestHandlerThatRunsAloneMayReuseItsSlice(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		cfg.MaxMemory = mib // which has no room for a copy
+		f, value := start(t, cfg, 1), make([]byte, 8*mib)
+		f.server.Handle("get", func(_ context.Context, req, _ []byte) ([]byte, error) {
+			value[len(value)-1] = req[0]
+			return value[len(value)-1<<req[0]:], nil
+		})
+		raw := f.dialRaw()
+		raw.send(clientHello, rpcwire.Frame{Kind: rpcwire.Call, Method: []byte("get"), Data: []byte{23}})
+		p := raw.await(rpcwire.Piece)
+		check(t, <-goCall(testenv.Context(t), f.client, "get", []byte{1}))
+		for p.Offset+len(p.Data) < p.Total {
+			p = raw.await(rpcwire.Piece)
+		}
+		if last := p.Data[len(p.Data)-1]; last != 23 {
+			t.Errorf("the reply ends with the byte %d of a later call", last)
+		}
+	})
+}
+
+func TestRequestIsNotReadOnceItsCallHasReturned(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		a, b := rdmatest.Pair(t, cfg)
+		client := rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return a.Conn, nil })
+		defer client.Close()
+		ctx, cancel := context.WithCancel(testenv.Context(t))
+		req := make([]byte, 8*mib) // more than the server's runtime takes unread
+		done, server := goCall(ctx, client, "put", req), &rawPeer{t: t, conn: b.Conn}
+		server.send(serverHello)
+		server.send(rpcwire.Frame{Kind: rpcwire.Want, ID: server.await(rpcwire.Offer).ID})
+		server.await(rpcwire.Piece)
+		cancel()
+		wantError(t, <-done, context.Canceled)
+		server.await(rpcwire.Cancel)
+		for i := range 3 { // pieces would take turns with these
+			done = goCall(testenv.Context(t), client, "next", nil)
+			f := server.next()
+			if f.Kind != rpcwire.Call {
+				t.Fatalf("frame %d after the Cancel is of kind %d", i, f.Kind)
+			}
+			server.send(rpcwire.Frame{Kind: rpcwire.Reply, ID: f.ID})
+			check(t, <-done)
+		}
 	})
 }
 

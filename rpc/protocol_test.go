@@ -45,19 +45,25 @@ func (p *rawPeer) send(frames ...rpcwire.Frame) {
 	check(p.t, p.conn.SendBytes(testenv.Context(p.t), encode(frames...)))
 }
 
+func (p *rawPeer) next() (f rpcwire.Frame) {
+	p.t.Helper()
+	if len(p.rest) == 0 {
+		msg, err := p.conn.Recv(testenv.Context(p.t))
+		check(p.t, err)
+		p.rest = bytes.Clone(msg.Bytes())
+		check(p.t, msg.Free())
+	}
+	var err error
+	p.rest, err = f.Decode(p.rest)
+	check(p.t, err)
+	return f
+}
+
 // await skips frames of other kinds.
 func (p *rawPeer) await(kind rpcwire.Kind) (f rpcwire.Frame) {
 	p.t.Helper()
 	for f.Kind != kind {
-		if len(p.rest) == 0 {
-			msg, err := p.conn.Recv(testenv.Context(p.t))
-			check(p.t, err)
-			p.rest = bytes.Clone(msg.Bytes())
-			check(p.t, msg.Free())
-		}
-		var err error
-		p.rest, err = f.Decode(p.rest)
-		check(p.t, err)
+		f = p.next()
 	}
 	return f
 }

@@ -46,7 +46,7 @@ func (sc *serverConn) keepReply(j *job, data []byte) []byte {
 	switch {
 	case found:
 		copy(kept.bytes, data)
-	case inScratch || j.request.contains(data):
+	case inScratch || j.request.contains(data) || sc.workers.shared == 1: // a handler that runs alone may reuse its slice
 		kept = budget.adopt(bytes.Clone(data))
 	default:
 		kept = budget.adopt(data)

@@ -19,7 +19,7 @@ var errServedTwice = errors.New("rpc: the server is serving this connection alre
 // Handler answers a call. It appends its answer to reply, which is empty, and
 // returns the result. Both req and reply are reused afterwards: it keeps neither.
 // It may instead return a slice of its own, such as a cached value. The server may
-// send from that without a copy, so its bytes must not change afterwards.
+// send from that without a copy, so its bytes must not change afterwards, unless Workers is 1.
 //
 // ctx has the caller's deadline, and ends when the caller gives up, the connection
 // ends or the handler returns. An error reaches the caller as a [*RemoteError].
