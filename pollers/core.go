@@ -37,6 +37,7 @@ type core struct {
 	iwarp, atomics bool
 	maxMessage     int
 	maxReadSGE     int
+	maxPostedReads int  // a read waits while this many requests are posted
 	maxRecvSGE     int  // with the header and the padding
 	mustPad        bool // a short receive is unsafe without padding
 
@@ -60,7 +61,8 @@ func (c *core) describe(d *rdma.Device) error {
 	c.stopped = make(chan struct{})
 	c.iwarp, c.atomics, c.maxReadSGE, c.maxMessage = d.Info().IWARP, attr.Atomics, max(attr.MaxReadSGE, 1), math.MaxInt32
 	c.mustPad = attr.VendorID == driver.VendorMellanox || d.Info().Software
-	if c.iwarp {
+	reads := driver.ProviderOf(attr.VendorID).MaxPostedReads
+	if c.maxPostedReads = cmp.Or(reads, math.MaxInt); c.iwarp || reads > 0 {
 		c.maxReadSGE = 1
 	}
 	for n := 1; n <= attr.Ports; n++ {
@@ -159,7 +161,7 @@ func (c *core) pump() {
 		if r.err = cmp.Or(r.err, c.refusal); r.err != nil {
 			break
 		}
-		if len(l.free) == 0 {
+		if len(l.free) == 0 || r.work.Op == rdma.OpRead && len(l.slots)-len(l.free) >= c.maxPostedReads {
 			return
 		}
 		r.err = c.postPiece(r)

@@ -128,7 +128,8 @@ type Request struct {
 
 // Post is Send, Read or Write with every option, and runs atomics. An atomic works
 // on the first 8 bytes of Remote, takes no local region, and gives [Result].Prev.
-// A write that is inline or has an immediate is limited as a Send is.
+// A write that is inline or has an immediate is limited as a Send is, and an inline
+// request also by the Inline of [rdma.QP.Capacity], which is 0 on some cards.
 func (q *Queue) Post(ctx context.Context, req Request, local ...mr.LocalMemoryRegion) *Future {
 	return q.inner().send(ctx, &req, local)
 }

@@ -32,7 +32,7 @@ type QPConfig struct {
 
 	SendDepth, RecvDepth int // 0: 64
 	SendSGE, RecvSGE     int // 0: 1
-	Inline               int // the most bytes that a request may carry inline
+	Inline               int // the most bytes that a request should carry inline; see [QP.Capacity]
 
 	Port     int  // 0: the first that is active
 	GIDIndex *int // nil: the recommended GID, wherever it is when the peer is named
@@ -238,7 +238,8 @@ func (qp *QP) Type() QPType {
 	return qp.cfg.Type
 }
 
-// Capacity returns what the device granted: at least what was asked for.
+// Capacity returns what the device granted: at least what was asked for, except
+// for Inline. That may be less, and is 0 unless the provider is known to copy.
 func (qp *QP) Capacity() Capacity {
 	if qp.isZero() {
 		return Capacity{}

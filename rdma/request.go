@@ -38,7 +38,8 @@ const (
 	// Solicited wakes a receiver that used [CQ.ArmSolicited].
 	Solicited
 	// Inline copies the bytes of a send or write during the post, so that they may
-	// be reused at once. They must still lie in a registered region.
+	// be reused at once. They must still lie in a registered region, and be no
+	// more than the Inline of [QP.Capacity], which is 0 on some cards.
 	Inline
 )
 

@@ -47,6 +47,9 @@ func (d *Device) opsOf(t QPType) opSet {
 	if d.info.IWARP {
 		ops &^= immOps
 	}
+	if driver.ProviderOf(d.attr.VendorID).NoSendInvalidate {
+		ops &^= 1 << OpSendInvalidate
+	}
 	return ops
 }
 
@@ -75,7 +78,7 @@ func (qp *QP) limitReads(n int) {
 
 // PostSend posts requests in order and returns how many it posted. Those stay
 // live even if there is an error, which is about the next one; it matches ENOMEM
-// if the queue is full.
+// if the queue is full. On mana, 128 reads fill it, or fewer with several SGEs each.
 //
 // It keeps neither reqs nor what they point to, and allocates nothing. The bytes
 // that a request names are the device's until its completion, or a later one,
@@ -206,7 +209,7 @@ func (qp *QP) check(r *SendRequest) error {
 	case r.Flags&Inline != 0 && !inlineOps.has(r.Op):
 		return invalid("%v cannot be inline", r.Op)
 	case r.Flags&Inline != 0 && totalLen(r.SGEs) > uint64(qp.capacity.Inline):
-		return invalid("%d bytes is more than the queue pair's Inline of %d", totalLen(r.SGEs), qp.capacity.Inline)
+		return invalid("%d bytes is more than the queue pair's Inline of %d; post it without the flag", totalLen(r.SGEs), qp.capacity.Inline)
 	case windowOps.has(r.Op) && len(r.SGEs) != 0:
 		return invalid("%v takes no SGEs", r.Op)
 	case readOps.has(r.Op):

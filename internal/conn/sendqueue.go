@@ -60,7 +60,8 @@ type sendQueue struct {
 	used, depth int // entries
 	bytes       int
 	inline      int // the largest request that the device copies while it is posted
-	maxSGE      int
+
+	maxSGE, maxReadSGE int
 
 	staged, nextStaging int
 

@@ -106,10 +106,10 @@ func (q *sendQueue) flagsFor(op driver.Opcode, bytes int) driver.SendFlags {
 // widthFor returns how many of r's segments one work request may gather.
 func (c *Conn) widthFor(r *request) int {
 	switch {
-	case r.batch || r.bounce != nil || r.op == driver.OpRead && c.iwarp != nil:
+	case r.batch || r.bounce != nil:
 		return 1
 	case r.op == driver.OpRead:
-		return min(c.sq.maxSGE, max(c.device.attr.MaxReadSGE, 1))
+		return c.sq.maxReadSGE
 	}
 	return c.sq.maxSGE
 }

@@ -208,7 +208,8 @@ type cQP struct {
 	_     [6]uintptr
 	_     uint32
 	qpNum uint32
-	_     [2]int32
+	state int32
+	_     int32
 	_     [mutexSize + 48]byte
 	_     uint32
 }

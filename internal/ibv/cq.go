@@ -130,8 +130,7 @@ func completionFromC(c *driver.Completion, wc *cWC) {
 }
 
 func (q *cq) Arm(solicitedOnly bool) error {
-	// siw raises no event for a solicited message, and too many are better than none.
-	solicitedOnly = solicitedOnly && q.dev.limits.vendorID != driver.VendorSoftIWARP
+	solicitedOnly = solicitedOnly && !q.dev.habits.NoSolicitedEvents // too many are better than none
 	return status(q.armFrame.call(q.dev.c.ops.reqNotifyCq, q.addr, uintptr(cBool(solicitedOnly))))
 }
 

@@ -60,6 +60,7 @@ type device struct {
 	c       *cContext
 	addr    uintptr
 	limits  *cDeviceAttr
+	habits  driver.Provider
 	vectors atomic.Uint32
 	stacks  stacks
 	spacer  uintptr // a CQ that is never used; see coverBadOffset
@@ -90,8 +91,10 @@ func Open(name string) (driver.Device, error) {
 	}
 	d.c, d.limits = at[cContext](d.addr), new(cDeviceAttr)
 	err = do(verbs.queryDevice, d.addr, uintptr(unsafe.Pointer(d.limits)))
-	// A post to siw transmits, which can take milliseconds.
-	if err == nil && canCallDirectly && d.limits.vendorID != driver.VendorSoftIWARP {
+	if err == nil {
+		err = d.recognise()
+	}
+	if err == nil && canCallDirectly && d.habits.Brief {
 		err = d.stacks.open()
 	}
 	if err := errors.Join(err, unix.SetNonblock(d.EventFD(), true), d.event.reserve(1), d.coverBadOffset()); err != nil {

@@ -28,7 +28,7 @@ func (c *chain[WR]) reserve(requests, sges int) error {
 	if err := c.wrs.reserve(requests); err != nil {
 		return err
 	}
-	return c.sges.reserve(max(sges, 1))
+	return c.sges.reserve(sges)
 }
 
 // post hands the first n requests to a provider, and returns how many it took.
@@ -55,7 +55,7 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	if len(reqs) == 0 {
 		return 0, nil
 	}
-	total := 0
+	total := 1 // the first SGE stays zero
 	for i := range reqs {
 		total += len(reqs[i].SGEs)
 	}
@@ -66,17 +66,20 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	if q.dci != nil {
 		return q.postDC(reqs)
 	}
-	wrs, sges := c.wrs.items[:len(reqs)], c.sges.items
-	nextWR, nextSGE := c.wrs.address(1), c.sges.address(0)
+	wrs, sges := c.wrs.items[:len(reqs)], c.sges.items[1:]
+	nextWR, nextSGE := c.wrs.address(1), c.sges.address(1)
 	binds := false
 	for i := range reqs {
 		r, wr := &reqs[i], &wrs[i]
-		if len(r.SGEs) == 1 { // spares the usual request a call
+		wr.wrID, wr.next, wr.sgList, wr.numSge = r.ID, nextWR, nextSGE, int32(len(r.SGEs))
+		switch len(r.SGEs) {
+		case 1: // spares the usual request a call
 			sges[0] = r.SGEs[0]
-		} else {
+		case 0: // irdma and erdma use the first SGE even of an empty list
+			wr.sgList = c.sges.address(0)
+		default:
 			copy(sges, r.SGEs)
 		}
-		wr.wrID, wr.next, wr.sgList, wr.numSge = r.ID, nextWR, nextSGE, int32(len(r.SGEs))
 		wr.opcode, wr.sendFlags, wr.immData = int32(r.Op), uint32(r.Flags), 0
 		*(*cRDMAWR)(unsafe.Pointer(&wr.wr)) = cRDMAWR{r.RemoteAddr, r.RemoteKey}
 		if plain := r.Op == driver.OpWrite || r.Op == driver.OpSend || r.Op == driver.OpRead; !plain || r.To != nil {
@@ -91,6 +94,9 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	n, err := c.post(q.dev.c.ops.postSend, q.addr, len(reqs))
 	if binds {
 		noteBinds(wrs[:n])
+	}
+	if err != nil && n < len(reqs) {
+		err = q.explainRefusal(&reqs[n], err)
 	}
 	return n, err
 }
@@ -156,11 +162,11 @@ func (c *receives) postAll(d *device, fn, queue uintptr, reqs []driver.RecvReque
 	for i := range reqs {
 		n := len(reqs[i].SGEs)
 		copy(c.sges.items[used:], reqs[i].SGEs)
-		if n == 0 && d.iWARP() { // siw refuses an empty list
-			c.sges.items[used], n = driver.SGE{}, 1
+		if n == 0 { // irdma uses the first SGE even so, and siw refuses an empty list
+			c.sges.items[used], n = driver.SGE{}, int(cBool(d.iWARP()))
 		}
 		c.wrs.items[i] = cRecvWR{wrID: reqs[i].ID, next: c.wrs.address(i + 1), sgList: c.sges.address(used), numSge: int32(n)}
-		used += n
+		used += max(n, 1)
 	}
 	c.wrs.items[len(reqs)-1].next = 0
 	return c.post(fn, queue, len(reqs))

@@ -55,7 +55,7 @@ func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 	got := attr.capacity
 	q.capacity = driver.Capacity{
 		SendDepth: int(got.maxSendWr), RecvDepth: int(got.maxRecvWr),
-		SendSGE: int(got.maxSendSge), RecvSGE: int(got.maxRecvSge), Inline: int(got.maxInlineData),
+		SendSGE: int(got.maxSendSge), RecvSGE: int(got.maxRecvSge), Inline: min(int(got.maxInlineData), p.dev.habits.MaxInline),
 	}
 	if cfg.Type == driver.DCInitiator {
 		if err := q.openInitiator(sendCQ); err != nil {

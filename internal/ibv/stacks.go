@@ -15,8 +15,8 @@ import (
 )
 
 // Posting and polling take a provider a few dozen nanoseconds, and purego several
-// times that, mostly to tell Go's scheduler of a call that might block. These two
-// do not block, so they are called directly, on a stack that is mapped for C.
+// times that, mostly to tell Go's scheduler of a call that might block. Where
+// these two never block, they are called directly, on a stack that is mapped for C.
 
 const (
 	stackSize = 256 << 10 // a provider needs a few KiB; untouched pages cost nothing

@@ -27,9 +27,13 @@ type Profile struct {
 	InlineGrant   InlineGrant
 	IgnoresInline bool // the buffer is read later, through its key, as without the flag
 
-	DropsReadSGEs  bool // a read fills its first MaxReadSGE regions and says nothing of the rest
+	DropsReadSGEs  bool // a read fills one region, however many it has, and says nothing
 	ReadQueue      int  // bytes for unanswered reads, of which a read takes 32, or 64 with two or three regions; past it, EINVAL
 	PostsOnlyInRTS bool // a send gets EINVAL once the program has moved the queue pair to any other state
+	NoSolicitedArm bool // arming a CQ for solicited messages gets -EOPNOTSUPP
+
+	AssumesSGE     Opcodes // these use their first SGE even if they have none
+	AssumesRecvSGE bool    // and so do receives
 }
 
 // NodeType is the kernel's number, from which libibverbs derives the transport type.

@@ -29,6 +29,7 @@ var Mana = Profile{
 	InlineGrant: GrantUnchecked, IgnoresInline: true,
 	ReadQueue:      4096, // providers/mana/qp.c: get_queue_size gives one page, whatever the depth
 	PostsOnlyInRTS: true, // providers/mana/wr.c: mana_ib_post_send
+	NoSolicitedArm: true, // providers/mana/cq.c: mana_arm_cq
 	// hw/mana/main.c gives one limit for the depth of every queue.
 	MaxDepth: 8192, MaxCQDepth: 8192, MaxSGE: 15, MaxReadSGE: 15, MaxReads: 16, MaxMessage: 1 << 30, // chosen
 }
@@ -87,8 +88,10 @@ var IRDMA = Profile{
 	Opcodes:     plain | Invalidate | Bind | SendInvalidate, // providers/irdma/uverbs.c
 	InlineGrant: GrantOrRefuse,                              // providers/irdma/uverbs.c: irdma_ucreate_qp
 	MaxInline:   101, MaxSGE: 13, MaxReadSGE: 13,            // hw/irdma/user.h
-	MaxReads: 127,                                              // hw/irdma/icrdma_hw.h
-	MaxDepth: 4063, MaxCQDepth: 1<<20 - 1, MaxMessage: 1 << 30, // chosen
+	AssumesSGE: Write | Read, AssumesRecvSGE: true, // providers/irdma/uk.c
+	MaxReads: 127,                         // hw/irdma/icrdma_hw.h
+	MaxDepth: 4063, MaxCQDepth: 1<<20 - 1, // chosen
+	MaxMessage: 1<<31 - 1, // hw/irdma/user.h
 }
 
 // BnxtRE is Broadcom's BCM57508.

@@ -66,6 +66,12 @@ func TestCardOfAmazonHasNoLinkLayer(t *testing.T) {
 	})
 }
 
+// undisguised gives p a vendor whose habits package ibv does not make up for.
+func undisguised(p simcard.Profile) simcard.Profile {
+	p.Vendor = simcard.Ionic.Vendor
+	return p
+}
+
 func TestCardTreatsInlineDataAsItsProvider(t *testing.T) {
 	const refused = -1
 	for _, test := range []struct {
@@ -74,7 +80,7 @@ func TestCardTreatsInlineDataAsItsProvider(t *testing.T) {
 		carries string // of a short write whose buffer then changes
 		long    error  // from a post of 64 bytes
 	}{
-		{simcard.Mana, 128, "new", nil},
+		{undisguised(simcard.Mana), 128, "new", nil},
 		{simcard.HFI1, 0, "new", nil},
 		{simcard.QIB, 0, "new", nil},
 		{simcard.HNS, 32, "old", syscall.EINVAL},
@@ -100,7 +106,7 @@ func TestCardTreatsInlineDataAsItsProvider(t *testing.T) {
 }
 
 func TestCardOfAzureHoldsFewReads(t *testing.T) {
-	simcard.Run(t, machine(simcard.Card{Profile: simcard.Mana}), func(c cards) {
+	simcard.Run(t, machine(simcard.Card{Profile: undisguised(simcard.Mana)}), func(c cards) {
 		a, b := pair(t, c[0], c[0])
 		for regions, room := range map[int]int{1: 128, 2: 64} {
 			read := a.on(b, driver.OpRead, 8)

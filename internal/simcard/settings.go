@@ -121,5 +121,6 @@ func (p Profile) settings() map[string]any {
 		"max_reads": p.MaxReads, "max_message": p.MaxMessage,
 		"max_inline": p.MaxInline, "inline_grant": p.InlineGrant, "ignores_inline": flag(p.IgnoresInline),
 		"drops_read_sges": flag(p.DropsReadSGEs), "read_queue": p.ReadQueue, "posts_only_in_rts": flag(p.PostsOnlyInRTS),
+		"assumes_sge": p.AssumesSGE, "assumes_recv_sge": flag(p.AssumesRecvSGE), "no_solicited_arm": flag(p.NoSolicitedArm),
 	}
 }

@@ -37,6 +37,8 @@ static int post_within_read_queue(struct ibv_qp *qp, struct ibv_send_wr *wr, u32
 static int post_one(const struct card *card, struct ibv_qp *qp, struct ibv_send_wr wr) {
 	u64 length = 0;
 	u32 regions = 0;
+	if ((card->assumes_sge >> wr.opcode & 1 && !wr.num_sge) || (card->drops_read_sges && wr.opcode == IBV_WR_RDMA_READ))
+		wr.num_sge = 1;
 	for (int i = 0; i < wr.num_sge; i++) {
 		length += wr.sg_list[i].length;
 		regions += wr.sg_list[i].length > 0;
@@ -48,11 +50,8 @@ static int post_one(const struct card *card, struct ibv_qp *qp, struct ibv_send_
 		wr.send_flags &= ~IBV_SEND_INLINE;
 	if (wr.send_flags & IBV_SEND_INLINE && length > card->max_inline)
 		return EINVAL;
-	if (wr.opcode == IBV_WR_RDMA_READ && (u64)wr.num_sge > card->max_read_sge) {
-		if (!card->drops_read_sges)
-			return EINVAL;
-		wr.num_sge = card->max_read_sge;
-	}
+	if (wr.opcode == IBV_WR_RDMA_READ && (u64)wr.num_sge > card->max_read_sge)
+		return EINVAL;
 	if (wr.opcode == IBV_WR_RDMA_READ && card->read_queue)
 		return post_within_read_queue(qp, &wr, regions);
 	return real.post_send(qp, &wr, &(struct ibv_send_wr *){NULL});
@@ -68,6 +67,20 @@ static int post_send_as_other(struct ibv_qp *qp, struct ibv_send_wr *wr, struct 
 	}
 	return rung(0);
 }
+
+static int post_recv_assuming_sge(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
+	for (; wr; wr = wr->next) {
+		struct ibv_recv_wr one = {.wr_id = wr->wr_id, .sg_list = wr->sg_list, .num_sge = wr->num_sge ? wr->num_sge : 1};
+		int error = real.post_recv(qp, &one, &(struct ibv_recv_wr *){NULL});
+		if (error) {
+			*bad = wr;
+			return rung(error);
+		}
+	}
+	return rung(0);
+}
+
+static int arm_unless_solicited(struct ibv_cq *cq, int solicited_only) { return solicited_only ? -EOPNOTSUPP : arm(cq, 0); }
 
 static bool is_mlx5(const struct card *card) { return card->inline_grant == GRANT_AS_MLX5; }
 
@@ -104,6 +117,10 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device) {
 	}
 	if (!is_mlx5(card))
 		ops->post_send = post_send_as_other;
+	if (card->assumes_recv_sge)
+		ops->post_recv = post_recv_assuming_sge;
+	if (card->no_solicited_arm)
+		ops->req_notify_cq = arm_unless_solicited;
 	if (!card->has_alloc_mw)
 		ops->alloc_mw = NULL;
 	return context;
