@@ -79,6 +79,7 @@ func (c *core) received(r *request, wc *driver.Completion, slot uint32) {
 		result.From = rdma.Endpoint{QPN: wc.SourceQPN, LID: wc.SourceLID}
 		if wc.Flags&driver.WithGRH != 0 {
 			result.From.GID = sourceGID(c.receives.cell(slot)[:rdma.GRHSize])
+			result.From.NeedsGRH = true // on InfiniBand, an answer goes as the datagram came
 		}
 	}
 	if result.Bytes > r.size && !result.Written {

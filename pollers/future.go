@@ -25,7 +25,7 @@ type Result struct {
 	Written bool          // it was OpWriteImm: Bytes went to exposed memory, and none to the receive
 	Prev    uint64        // what an atomic's word held before
 	QPN     uint32        // for a receive on an SRQ, the number of the queue pair that took it
-	From    rdma.Endpoint // for a UD receive, the sender's QPN, LID and GID
+	From    rdma.Endpoint // for a UD receive, the sender's QPN and LID, and its GID if a global header came
 }
 
 // Wait returns the outcome. If ctx ends first, the error matches both ctx's and

@@ -65,7 +65,8 @@ func TestDatagramsNameTheirSender(t *testing.T) {
 	r.wantBytes(a.Post(r.ctx, send, src...), 100)
 	got, err := received.Wait(r.ctx)
 	r.check(err)
-	if sender := a.QP().Endpoint(); got.Bytes != 100 || got.From.QPN != sender.QPN || got.From.GID != sender.GID {
+	if sender := a.QP().Endpoint(); got.Bytes != 100 || got.From.QPN != sender.QPN || got.From.LID != sender.LID ||
+		got.From.GID != b.QP().PathTo(sender).GID {
 		t.Fatalf("got %+v from %v", got, sender)
 	}
 	r.wantBytes(b.Post(r.ctx, pollers.Request{Op: rdma.OpSend, To: r.destination(b, got.From)}, dst), 100)

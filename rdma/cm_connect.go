@@ -127,7 +127,7 @@ func (c *CMConn) begin(ctx context.Context, from cmState, qp *QP, private []byte
 			return err
 		}
 		err = qp.control("move QP to INIT", func() error {
-			return qp.toInit(InitAttr{Port: c.place.Port, PKeyIndex: pkey, Access: qp.access})
+			return qp.toInit(InitAttr{Port: c.place.Port, PKeyIndex: pkey, Access: qp.access}, true)
 		})
 		if err == nil {
 			c.state, c.qp, p = cmConnecting, qp, qp.cmParams(private)

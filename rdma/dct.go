@@ -11,7 +11,8 @@ type DCTConfig struct {
 	Key      uint64 // what an initiator must present as Destination.DCKey
 	SRQ      SRQConfig
 
-	TrafficClass, ServiceLevel uint8 // of its replies
+	TrafficClass, ServiceLevel uint8  // of its replies
+	PKey                       uint16 // as in InitAttr
 }
 
 // DCT is a dynamically connected target, which any number of [DC] queue pairs
@@ -45,7 +46,7 @@ func (pd *PD) NewDCT(cfg DCTConfig) (*DCT, error) {
 	}
 	qpCfg.SRQ = t.srq
 	if t.qp, err = pd.newQP(op, qpCfg, cfg.Key); err == nil {
-		err = t.start(op)
+		err = t.start(op, cfg.PKey)
 	}
 	if err != nil {
 		return nil, errors.Join(err, t.Close())
@@ -55,10 +56,12 @@ func (pd *PD) NewDCT(cfg DCTConfig) (*DCT, error) {
 
 // start gives the target a path to its own port, from which the device takes
 // the source of its replies.
-func (t *DCT) start(op string) error {
-	path := t.qp.PathTo(t.qp.Endpoint())
+func (t *DCT) start(op string, key uint16) error {
+	self := t.qp.Endpoint()
+	self.NeedsGRH = true // an initiator may be in another subnet
+	path := t.qp.PathTo(self)
 	return t.qp.control(op, func() error {
-		if err := t.qp.toInit(InitAttr{}); err != nil {
+		if err := t.qp.toInit(InitAttr{PKey: key}, false); err != nil {
 			return err
 		}
 		return t.qp.toRTR(RTRAttr{Path: path})

@@ -120,8 +120,8 @@ func (f Filter) mismatch(info DeviceInfo, open func(DeviceInfo) (*Device, error)
 }
 
 // Open opens the named device, whatever the name's letter case. With no name it takes
-// the best one that has an active port: a card before the kernel's emulations, and
-// soft0 if there is no other.
+// the best one that has an active port with RC: a card before the kernel's emulations,
+// and soft0 if there is no other.
 func Open(name string) (*Device, error) {
 	name = strings.TrimSpace(name)
 	if name == soft.Name && goos == "linux" {
@@ -181,7 +181,11 @@ func openBest(all []DeviceInfo, open func(DeviceInfo) (*Device, error)) (*Device
 			failures = errors.Join(failures, err)
 			continue
 		}
-		if _, _, err = d.activePort(0); err == nil && (best == nil || d.rank() < best.rank()) {
+		_, port, err := d.activePort(0)
+		if err == nil && port.NoRC {
+			err = unsupported("%s has no RC queue pairs", info.Name)
+		}
+		if err == nil && (best == nil || d.rank() < best.rank()) {
 			best, d = d, best
 		}
 		failures = errors.Join(failures, err, d.Close())

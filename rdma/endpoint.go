@@ -15,17 +15,35 @@ type Endpoint struct {
 	GID            GID
 	MTU            int // in bytes; 0: unknown, taken to be the same as the other side's
 	MaxReadsServed int // reads and atomics that it serves at once; 0: unknown, taken to be 1
+
+	// NeedsGRH asks for a global header even within an InfiniBand subnet.
+	NeedsGRH bool
+	// PKeys are the first InfiniBand partitions that it can join, and then zeros; none: unknown.
+	PKeys [endpointPKeys]uint16
 }
+
+const endpointPKeys = 8
 
 // max24 is the largest queue pair number, and the largest packet sequence number.
 const max24 = 1<<24 - 1
 
 func (e Endpoint) String() string {
-	return fmt.Sprintf("qpn=%d,psn=%d,lid=%d,gid=%v,mtu=%d,reads=%d", e.QPN, e.PSN, e.LID, e.GID, e.MTU, e.MaxReadsServed)
+	text := fmt.Appendf(nil, "qpn=%d,psn=%d,lid=%d,gid=%v,mtu=%d,reads=%d", e.QPN, e.PSN, e.LID, e.GID, e.MTU, e.MaxReadsServed)
+	if e.NeedsGRH {
+		text = append(text, ",grh=1"...)
+	}
+	before := ",pkeys="
+	for _, key := range e.PKeys {
+		if key != 0 {
+			text, before = fmt.Appendf(text, "%s%04x", before, key), ":"
+		}
+	}
+	return string(text)
 }
 
 // MarshalText gives one word, such as
-// "qpn=17,psn=5,lid=0,gid=::ffff:192.0.2.1,mtu=4096,reads=16".
+// "qpn=17,psn=5,lid=0,gid=::ffff:192.0.2.1,mtu=4096,reads=16". On InfiniBand it may
+// go on, as in ",grh=1,pkeys=7fff:8001".
 func (e Endpoint) MarshalText() ([]byte, error) { return []byte(e.String()), nil }
 
 // UnmarshalText reads what MarshalText wrote. It ignores surrounding space and
@@ -65,5 +83,22 @@ func parseEndpoint(text string) (Endpoint, error) {
 		err = invalid("gid is %.60q, not an address", fields["gid"])
 	}
 	e.GID = addr.As16()
+	if _, given := fields["grh"]; given {
+		e.NeedsGRH = number("grh", 1) == 1
+	}
+	if list, given := fields["pkeys"]; given && err == nil {
+		e.PKeys, err = parsePKeys(list)
+	}
 	return e, err
+}
+
+func parsePKeys(list string) (keys [endpointPKeys]uint16, err error) {
+	for i, word := range strings.SplitN(list, ":", len(keys)) {
+		key, bad := strconv.ParseUint(word, 16, 16)
+		if bad != nil || key == 0 {
+			return keys, invalid("pkeys is %.60q, not up to %d hexadecimal keys with colons between", list, len(keys))
+		}
+		keys[i] = uint16(key)
+	}
+	return keys, nil
 }

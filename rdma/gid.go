@@ -37,22 +37,29 @@ type GIDEntry struct {
 	Index int
 	GID   GID
 	Type  GIDType
+	// Foreign marks a RoCE address that this network namespace does not have. Where containers
+	// share a card, it is the host's or another's. It is never set for a link-local address.
+	Foreign bool
 }
 
 // rank is lower for an entry that reaches more peers.
 func (e GIDEntry) rank() int {
 	addr := e.GID.Addr()
+	rank := 2
 	switch {
 	case e.Type == GIDInfiniBand:
 		return 0
 	case e.Type != GIDRoCEv2:
-		return 4
-	case !addr.IsGlobalUnicast():
-		return 3
+		rank = 6
+	case addr.IsLinkLocalUnicast():
+		rank = 5
 	case addr.Is4():
-		return 1
+		rank = 1
 	}
-	return 2
+	if e.Foreign {
+		rank += 2
+	}
+	return rank
 }
 
 // GIDs reads a port's table afresh, and leaves out empty and unreadable entries.
@@ -69,6 +76,7 @@ func (d *Device) GIDs(port int) ([]GIDEntry, error) {
 
 // RecommendedGID returns the entry whose address is local, if there is one, and
 // otherwise the best: InfiniBand, then routable RoCE v2 with IPv4 first, then the rest.
+// A foreign address comes after the routable ones of this network namespace.
 func (d *Device) RecommendedGID(port int, local netip.Addr) (GIDEntry, error) {
 	const op = "choose GID"
 	if err := d.enter(op); err != nil {
@@ -93,7 +101,21 @@ func (d *Device) gids(port int) ([]GIDEntry, error) {
 			return nil, err
 		}
 	}
-	return table, nil
+	return table, d.markForeign(table)
+}
+
+func (d *Device) markForeign(table []GIDEntry) error {
+	isIP := func(e GIDEntry) bool { return e.Type != GIDInfiniBand && !e.GID.Addr().IsLinkLocalUnicast() }
+	site, ok := d.drv.(driver.Site)
+	if !ok || d.info.IWARP || !slices.ContainsFunc(table, isIP) {
+		return nil
+	}
+	own, err := site.OwnAddrs()
+	for i, e := range table {
+		addr := e.GID.Addr()
+		table[i].Foreign = own != nil && isIP(e) && !own[addr] && !addr.IsLoopback()
+	}
+	return err
 }
 
 // gidIndexes returns the indexes that are worth reading.

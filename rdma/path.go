@@ -7,14 +7,15 @@ import (
 )
 
 // Path is the way to a peer's port. RoCE and soft0 need its GID. InfiniBand
-// needs its LID, and its GID as well only to leave the subnet.
+// needs its LID. There a GID adds a global header, which the two ends of a connection
+// must both have or both lack; [QP.PathTo] gives one only where it is needed.
 type Path struct {
 	GID          GID
 	LID          uint16
 	Port         int  // the local one; 0: the queue pair's, or the first that is active
 	GIDIndex     *int // of the local GID; nil: the queue pair's, or the best for this peer
 	ServiceLevel uint8
-	TrafficClass uint8 // on RoCE, the DSCP times four
+	TrafficClass uint8 // on RoCE, the DSCP times four; 0: [Device.DefaultTrafficClass]
 	HopLimit     uint8 // 0: 64
 	FlowLabel    uint32
 }
@@ -35,12 +36,17 @@ func (d *Device) route(p Path, source func(port int) (GIDEntry, error)) (driver.
 		return driver.Path{}, err
 	}
 	path := driver.Path{Port: uint8(port), LID: p.LID, ServiceLevel: p.ServiceLevel}
-	infiniBand := attr.LinkLayer == LinkInfiniBand && !d.info.Software
+	infiniBand := d.routesByLID(attr)
 	switch {
 	case infiniBand && p.LID == 0:
 		return path, invalid("Path.LID is missing, and InfiniBand needs it")
+	case infiniBand && p.GID == GID{} && attr.NeedsGRH:
+		return path, invalid("Path.GID is missing, and port %d demands a global header", port)
 	case infiniBand && p.GID == GID{}:
-		return path, nil
+		if p.GIDIndex != nil { // unused, but a mistake should not wait for a peer in another subnet
+			_, err = d.gidAt(port, *p.GIDIndex)
+		}
+		return path, err
 	case p.GID == GID{}:
 		return path, invalid("Path.GID is missing, and port %d addresses its peers by GID", port)
 	}
@@ -58,7 +64,10 @@ func (d *Device) route(p Path, source func(port int) (GIDEntry, error)) (driver.
 	}
 	path.Global, path.GID, path.GIDIndex = true, driver.GID(p.GID), uint8(local.Index)
 	path.HopLimit, path.TrafficClass, path.FlowLabel = cmp.Or(p.HopLimit, defaultHopLimit), p.TrafficClass, p.FlowLabel
-	return path, nil
+	if path.TrafficClass == 0 {
+		path.TrafficClass, _, err = d.defaultClass(port, attr)
+	}
+	return path, err
 }
 
 // explainRoute adds the two ends to a device's refusal of a path, which on RoCE

@@ -2,6 +2,8 @@ package rdma
 
 import (
 	"syscall"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
 // PortState is the logical state of a port.
@@ -34,6 +36,8 @@ type PortAttr struct {
 	LID               uint16
 	GIDTableLen       int
 	MaxMessageSize    uint32
+	NeedsGRH          bool // on InfiniBand, it demands a global header even within its subnet
+	NoRC              bool // it has no reliable connections, as on EFA
 }
 
 // Port reads the present attributes of port n. The first port is 1.
@@ -60,8 +64,35 @@ func (d *Device) port(n int) (PortAttr, error) {
 	}
 	return PortAttr{
 		State: PortState(a.State), LinkLayer: LinkLayer(a.LinkLayer), MaxMTU: a.MaxMTU, ActiveMTU: a.ActiveMTU,
-		LID: a.LID, GIDTableLen: a.GIDTableLen, MaxMessageSize: a.MaxMessageSize,
+		LID: a.LID, GIDTableLen: a.GIDTableLen, MaxMessageSize: a.MaxMessageSize, NeedsGRH: a.NeedsGRH, NoRC: a.NoRC,
 	}, nil
+}
+
+// DefaultTrafficClass returns the class that the administrator gave a RoCE port, or 0.
+// Paths whose own class is 0 get it. It is the global class of NVIDIA's driver, which
+// that driver forces on connected queue pairs, or else default_roce_tos if configfs shows it.
+func (d *Device) DefaultTrafficClass(port int) (class uint8, forced bool, err error) {
+	const op = "read default traffic class"
+	if err := d.enter(op); err != nil {
+		return 0, false, err
+	}
+	defer d.life.done()
+	attr, err := d.port(port)
+	if err == nil {
+		class, forced, err = d.defaultClass(port, attr)
+	}
+	return class, forced, d.fail(op, err)
+}
+
+func (d *Device) defaultClass(port int, attr PortAttr) (class uint8, forced bool, err error) {
+	if site, ok := d.drv.(driver.Site); ok && attr.LinkLayer == LinkEthernet && !d.info.IWARP {
+		return site.TrafficClass(uint8(port))
+	}
+	return 0, false, nil
+}
+
+func (d *Device) routesByLID(attr PortAttr) bool {
+	return attr.LinkLayer == LinkInfiniBand && !d.info.Software
 }
 
 // activePort checks that port n is active. For 0 it finds the first that is.

@@ -85,6 +85,9 @@ type localPort struct {
 	gid    GIDEntry
 	lid    uint16
 	mtu    int
+
+	byLID, needsGRH bool
+	partitions      partitions
 }
 
 // NewQP makes a queue pair, in [StateReset]. Its port must be active.
@@ -202,6 +205,11 @@ func (qp *QP) locate(port int) (localPort, error) {
 	if err := checkMTU(local.mtu, attr.ActiveMTU); err != nil {
 		return localPort{}, err
 	}
+	local.byLID = d.routesByLID(attr)
+	local.needsGRH = local.byLID && attr.NeedsGRH
+	if local.partitions.table, err = d.pkeys(port, attr); err != nil {
+		return localPort{}, err
+	}
 	if index := qp.cfg.GIDIndex; index != nil {
 		local.gid, err = d.gidAt(port, *index)
 	} else {
@@ -256,7 +264,7 @@ func (qp *QP) Endpoint() Endpoint {
 	defer qp.mu.Unlock()
 	return Endpoint{
 		QPN: qp.Number(), PSN: qp.psn, LID: qp.local.lid, GID: qp.local.gid.GID, MTU: qp.local.mtu,
-		MaxReadsServed: qp.pd.dev.readsServed(),
+		MaxReadsServed: qp.pd.dev.readsServed(), NeedsGRH: qp.local.needsGRH, PKeys: qp.local.partitions.offered(),
 	}
 }
 

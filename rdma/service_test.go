@@ -41,6 +41,15 @@ func addressed(r rdma.SendRequest, to *rdma.Destination) rdma.SendRequest {
 	return r
 }
 
+// header is the flag of a datagram within one subnet, where InfiniBand needs no global header.
+func (e *end) header() rdma.CompletionFlags {
+	port, err := e.dev.Port(1)
+	if ok(e.t, err); port.LinkLayer == rdma.LinkInfiniBand && !port.NeedsGRH && !e.dev.Info().Software {
+		return 0
+	}
+	return rdma.WithGRH
+}
+
 func TestUDReachesManyPeers(t *testing.T) {
 	if !offers(t, rdma.UD) {
 		return
@@ -58,7 +67,7 @@ func TestUDReachesManyPeers(t *testing.T) {
 		got := peer.received(1, rdma.GRHSize+mtu)
 		equal(t, "the sender", got.SourceQPN, a.qp.Number())
 		equal(t, "the immediate", got.Imm, 7)
-		equal(t, "the flags", got.Flags, rdma.WithGRH|rdma.WithImm)
+		equal(t, "the flags", got.Flags, a.header()|rdma.WithImm)
 		sameBytes(t, peer.buf[rdma.GRHSize:][:mtu], a.buf[:mtu])
 	}
 

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"bytes"
 	"cmp"
 	"slices"
 	"time"
@@ -24,8 +25,12 @@ const (
 
 // InitAttr is what [QP.Init] takes.
 type InitAttr struct {
-	Port      int // 0: the queue pair's
-	PKeyIndex uint16
+	Port int // 0: the queue pair's
+	// PKey names an InfiniBand partition, with or without the membership bit, and PKeyIndex
+	// does so by its place in [Device.PKeys]. [QP.Endpoint] then offers only that one.
+	// If both are 0, Connect finds one that the peer has. Until then it is the port's first,
+	// or if that is limited, the lowest of which the port is a full member.
+	PKey, PKeyIndex uint16
 	// Access is what peers may do through the queue pair, if a key also allows it.
 	// 0: all that the service and the device can; LocalWrite alone: nothing.
 	Access Access
@@ -83,7 +88,7 @@ func (qp *QP) control(op string, verb func() error) error {
 
 // Init takes the queue pair from [StateReset] to [StateInit].
 func (qp *QP) Init(a InitAttr) error {
-	return qp.control("move QP to INIT", func() error { return qp.toInit(a) })
+	return qp.control("move QP to INIT", func() error { return qp.toInit(a, false) })
 }
 
 // ReadyToReceive takes the queue pair from [StateInit] to [StateRTR].
@@ -126,6 +131,7 @@ func (qp *QP) Reset() error {
 			qp.setState(was)
 			return err
 		}
+		qp.local.partitions.settled = false
 		if qp.cfg.SRQ != nil {
 			qp.pd.dev.readAhead() // or an event from before would count for the next failure
 			qp.offSRQ.Store(false)
@@ -136,7 +142,8 @@ func (qp *QP) Reset() error {
 
 // Connect takes the queue pair from [StateReset] or [StateInit] to [StateRTS],
 // with the smaller of the two MTUs and the defaults of the three steps. The peer
-// must also have connected before anything is sent to it.
+// must also have connected before anything is sent to it. On InfiniBand it takes a
+// partition that both have, and if none joins them, its error matches ENETUNREACH.
 //
 // UD and DC have no one peer, so they ignore it and may pass the zero Endpoint.
 // iWARP connects through [CMConn] instead.
@@ -144,14 +151,17 @@ func (qp *QP) Connect(peer Endpoint) error {
 	return qp.control("connect QP", func() error {
 		var rtr RTRAttr
 		rts := RTSAttr{MaxReadsIssued: qp.pd.dev.readsIssued()}
-		if qp.cfg.Type == RC || qp.cfg.Type == UC {
-			rtr = RTRAttr{Path: qp.pathTo(peer), MTU: min(peer.MTU, qp.local.mtu), DestQPN: peer.QPN, RecvPSN: peer.PSN}
-			rts.MaxReadsIssued = min(rts.MaxReadsIssued, max(peer.MaxReadsServed, 1))
-		}
 		if qp.state == StateReset {
-			if err := qp.toInit(InitAttr{}); err != nil {
+			if err := qp.toInit(InitAttr{}, false); err != nil {
 				return err
 			}
+		}
+		if qp.cfg.Type == RC || qp.cfg.Type == UC {
+			if err := qp.joinPartition(peer); err != nil {
+				return err
+			}
+			rtr = RTRAttr{Path: qp.pathTo(peer), MTU: min(peer.MTU, qp.local.mtu), DestQPN: peer.QPN, RecvPSN: peer.PSN}
+			rts.MaxReadsIssued = min(rts.MaxReadsIssued, max(peer.MaxReadsServed, 1))
 		}
 		if err := qp.toRTR(rtr); err != nil {
 			return err
@@ -161,7 +171,8 @@ func (qp *QP) Connect(peer Endpoint) error {
 }
 
 // PathTo returns the path from the queue pair's port to a peer, with its
-// traffic class and service level, for [RTRAttr] or [PD.NewAH].
+// traffic class and service level, for [RTRAttr] or [PD.NewAH]. On InfiniBand it
+// has a GID only if the peer is in another subnet, or either port demands a global header.
 func (qp *QP) PathTo(peer Endpoint) Path {
 	if qp.isZero() {
 		return Path{GID: peer.GID, LID: peer.LID}
@@ -175,6 +186,10 @@ func (qp *QP) pathTo(peer Endpoint) Path {
 	p := Path{
 		GID: peer.GID, LID: peer.LID, Port: qp.local.number,
 		ServiceLevel: qp.cfg.ServiceLevel, TrafficClass: qp.cfg.TrafficClass,
+	}
+	const prefixLen = 8
+	if l := &qp.local; l.byLID && !l.needsGRH && !peer.NeedsGRH && bytes.HasPrefix(peer.GID[:], l.gid.GID[:prefixLen]) {
+		p.GID = GID{}
 	}
 	if qp.cfg.GIDIndex != nil {
 		p.GIDIndex = new(*qp.cfg.GIDIndex)
@@ -202,7 +217,8 @@ func (qp *QP) Query() (QPAttr, error) {
 	return attr, err
 }
 
-func (qp *QP) toInit(a InitAttr) error {
+// toInit takes a PKeyIndex of 0 at its word only if exactIndex is set.
+func (qp *QP) toInit(a InitAttr, exactIndex bool) error {
 	if err := qp.expect(StateReset, StateInit); err != nil {
 		return err
 	}
@@ -210,14 +226,20 @@ func (qp *QP) toInit(a InitAttr) error {
 		return invalid("Access is %v, but a queue pair takes only remote rights", a.Access)
 	}
 	local := qp.local
-	port, _, err := qp.pd.dev.activePort(cmp.Or(a.Port, local.number))
+	port, portAttr, err := qp.pd.dev.activePort(cmp.Or(a.Port, local.number))
 	if err == nil && port != local.number {
 		local, err = qp.locate(port)
+	}
+	if err == nil {
+		local.partitions.table, err = qp.pd.dev.pkeys(port, portAttr)
+	}
+	if err == nil {
+		err = local.partitions.choose(a, exactIndex)
 	}
 	if err != nil {
 		return err
 	}
-	attr := driver.QPAttr{State: driver.StateInit, Port: uint8(local.number), PKeyIndex: a.PKeyIndex}
+	attr := driver.QPAttr{State: driver.StateInit, Port: uint8(local.number), PKeyIndex: local.partitions.index}
 	mask := driver.AttrPort | driver.AttrPKeyIndex
 	switch qp.cfg.Type {
 	case UD:
@@ -227,7 +249,7 @@ func (qp *QP) toInit(a InitAttr) error {
 	case DC:
 	}
 	if err := qp.modify(&attr, mask); err != nil {
-		return explain(err, "Port %d, PKeyIndex %d, Access %v, QKey %#x", attr.Port, a.PKeyIndex, Access(attr.Access), attr.QKey)
+		return explain(err, "Port %d, PKeyIndex %d, Access %v, QKey %#x", attr.Port, attr.PKeyIndex, Access(attr.Access), attr.QKey)
 	}
 	qp.local, qp.access = local, a.Access
 	return nil

@@ -40,13 +40,17 @@ func TestStepsAndQuery(t *testing.T) {
 	got, peer := a.query(), b.qp.Endpoint()
 	equal(t, "the state", got.State, rdma.StateRTS)
 	equal(t, "the peer", got.DestQPN, peer.QPN)
+	class := uint8(104)
+	if a.header() == 0 {
+		peer.GID, class = rdma.GID{}, 0
+	}
 	equal(t, "the peer's GID", got.Path.GID, peer.GID)
 	equal(t, "the MTU", got.MTU, peer.MTU)
 	equal(t, "the PSNs", [2]uint32{got.SendPSN, got.RecvPSN}, [2]uint32{0xfffffe, peer.PSN})
 	equal(t, "the limits", [3]int{got.MaxReadsIssued, got.Retries, got.RNRRetries}, [3]int{2, 3, 4})
 	equal(t, "the timeout", got.Timeout, 4096*time.Nanosecond<<18)
 	for _, attr := range []rdma.QPAttr{got, b.query()} {
-		equal(t, "the traffic class", attr.Path.TrafficClass, 104)
+		equal(t, "the traffic class", attr.Path.TrafficClass, class)
 		if a.strict() { // rxe does not store it
 			equal(t, "the service level", attr.Path.ServiceLevel, 3)
 		}

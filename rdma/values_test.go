@@ -136,6 +136,7 @@ func TestEndpointText(t *testing.T) {
 		t.Errorf("got %v, %v", e, err)
 	}
 	for text, words := range map[string]string{
+		endpointText + ",grh=2": "grh is", endpointText + ",pkeys=": "pkeys is", endpointText + ",pkeys=1:2:3:4:5:6:7:8:9": "pkeys is",
 		"": "name=value", endpointText + ",qpn=1": `"qpn=1"`, "qpn=1": "psn is",
 		strings.Replace(endpointText, "215", "216", 1):   "psn is",
 		strings.Replace(endpointText, "=4096", "=-1", 1): "mtu is",
@@ -148,7 +149,16 @@ func TestEndpointText(t *testing.T) {
 	}
 }
 
+func TestEndpointTextOnInfiniBand(t *testing.T) {
+	const text = endpointText + ",grh=1,pkeys=7fff:8001"
+	var e Endpoint
+	if err := e.UnmarshalText([]byte(text)); err != nil || !e.NeedsGRH || e.PKeys != [8]uint16{0x7fff, 0x8001} || e.String() != text {
+		t.Errorf("got %v, %v", e, err)
+	}
+}
+
 func FuzzEndpointText(f *testing.F) {
+	f.Add([]byte(endpointText + ",grh=1,pkeys=7fff:8001"))
 	f.Add([]byte(endpointText))
 	f.Add([]byte("reads=0,mtu=0,gid=fe80::1%eth0,lid=0,psn=0,qpn=0"))
 	f.Fuzz(func(t *testing.T, text []byte) {

@@ -11,7 +11,6 @@ import (
 	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/internal/handshake"
 	"github.com/verbena-rdma/verbena/internal/settings"
-	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/pollers"
 )
 
@@ -30,7 +29,7 @@ type Config struct {
 	// Transports are those allowed, best first; the dialler's order decides.
 	// If it is empty, $VERBENA_TRANSPORTS ("shm,tcp") is used, or else all three.
 	// "rdma" means Verbs. Unless Verbs is allowed, Device, GIDIndex, TrafficClass,
-	// ServiceLevel and their variables are ignored.
+	// ServiceLevel, Partition and their variables are ignored.
 	//
 	// RDMA traffic bypasses the socket. So on a caller's socket that is not provably
 	// plain (TLS, or any wrapper), Verbs is used only if this field itself names it.
@@ -41,10 +40,18 @@ type Config struct {
 	// GIDIndex is the local GID's place in the port's table. If it is nil,
 	// $VERBENA_GID_INDEX is used, or else one is chosen for each connection.
 	GIDIndex *int
-	// TrafficClass marks RoCE packets: it is the DSCP times four.
+	// TrafficClass marks RoCE packets: it is the DSCP times four. If it is 0,
+	// $VERBENA_TRAFFIC_CLASS ("106", "0x6a" or "dscp26") is used, or else the class that the
+	// administrator gave the port. For DSCP 0 in spite of that, use 2 here, or "0" there.
 	TrafficClass uint8
 	// ServiceLevel, from 0 to 15, selects the InfiniBand lane or Ethernet priority.
+	// If it is 0, $VERBENA_SERVICE_LEVEL is used.
 	ServiceLevel uint8
+	// Partition is the key of the only InfiniBand partition to use, as 0x8001; its top bit,
+	// for membership, is ignored. If it is 0, $VERBENA_PARTITION is used, which is hexadecimal
+	// even without "0x". Otherwise each connection takes one that both ends have, with both
+	// as full members if it can. Other link layers have no partitions, and ignore it.
+	Partition uint16
 	// Poll says how much a waiting call polls before it sleeps.
 	Poll pollers.Mode
 	// MaxMessageSize is 64 MiB if 0. A connection uses the smaller side's.
@@ -67,7 +74,6 @@ type Config struct {
 const (
 	defaultMaxMessageSize = 64 << 20
 	defaultPeerTimeout    = 10 * time.Second
-	maxServiceLevel       = 15
 )
 
 // resolve checks the settings, and fills them in from the environment and the defaults.
@@ -99,6 +105,7 @@ func errNegative(field string, value int64) error {
 // choose settles the transports, and if Verbs is among them, what concerns only that.
 func (cfg *Config) choose(out *conn.Config) error {
 	given := settings.Given{Device: cfg.Device, DeviceSource: "Config.Device", GIDIndex: cfg.GIDIndex}
+	given.Fabric = settings.Fabric{TrafficClass: cfg.TrafficClass, ServiceLevel: cfg.ServiceLevel, Partition: cfg.Partition}
 	for _, t := range cfg.Transports {
 		given.Transports = append(given.Transports, string(t))
 	}
@@ -108,12 +115,6 @@ func (cfg *Config) choose(out *conn.Config) error {
 	}
 	out.Transports, out.Device, out.Port, out.GIDIndex = chosen.Transports, chosen.Device, chosen.Port, chosen.GIDIndex
 	out.VerbsBypassesTLS = len(cfg.Transports) > 0
-	if !chosen.Allows(wire.Verbs) {
-		return nil
-	}
-	if cfg.ServiceLevel > maxServiceLevel {
-		return fmt.Errorf("verbena: Config.ServiceLevel is %d; use 0 to %d", cfg.ServiceLevel, maxServiceLevel)
-	}
-	out.TrafficClass, out.ServiceLevel = cfg.TrafficClass, cfg.ServiceLevel
+	out.TrafficClass, out.ServiceLevel, out.Partition = chosen.TrafficClass, chosen.ServiceLevel, chosen.Partition
 	return nil
 }

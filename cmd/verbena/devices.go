@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"strings"
 
+	"github.com/verbena-rdma/verbena/internal/pkey"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -16,7 +18,7 @@ const devicesHelp = `Usage: verbena devices [-v] [-json]
 Prints a line for each device, with its name and GUID. The last is soft0, the
 software device, which is always there.
 
-  -v     add each device's NUMA node, ports and GIDs
+  -v     add each device's NUMA node, ports, partitions and GIDs
   -json  print a JSON array
 `
 
@@ -39,6 +41,7 @@ type portReport struct {
 	MaxMTU    int         `json:"max_mtu"`
 	LID       uint16      `json:"lid"`
 	GIDs      []gidReport `json:"gids"`
+	PKeys     []string    `json:"pkeys,omitempty"`
 }
 
 type gidReport struct {
@@ -46,6 +49,7 @@ type gidReport struct {
 	GID         string `json:"gid"`
 	Type        string `json:"type"`
 	Recommended bool   `json:"recommended"`
+	Foreign     bool   `json:"foreign,omitempty"`
 }
 
 func runDevices(_ context.Context, args []string, out io.Writer) error {
@@ -98,9 +102,17 @@ func describePorts(name string) (ports []portReport, err error) {
 		best, _ := dev.RecommendedGID(n, netip.Addr{}) // an empty table has none
 		gids := make([]gidReport, len(table))
 		for i, e := range table {
-			gids[i] = gidReport{e.Index, e.GID.String(), e.Type.String(), e == best}
+			gids[i] = gidReport{e.Index, e.GID.String(), e.Type.String(), e == best, e.Foreign}
 		}
-		ports = append(ports, portReport{n, attr.State.String(), attr.LinkLayer.String(), attr.ActiveMTU, attr.MaxMTU, attr.LID, gids})
+		keys, err := dev.PKeys(n)
+		if err != nil {
+			return ports, err
+		}
+		var pkeys []string
+		for _, key := range pkey.Usable(keys, 0) {
+			pkeys = append(pkeys, fmt.Sprintf("%#04x", key))
+		}
+		ports = append(ports, portReport{n, attr.State.String(), attr.LinkLayer.String(), attr.ActiveMTU, attr.MaxMTU, attr.LID, gids, pkeys})
 	}
 	return ports, nil
 }
@@ -116,10 +128,16 @@ func (r *deviceReport) print(out io.Writer) {
 	}
 	for _, p := range r.Ports {
 		fmt.Fprintf(out, "  port %d: %s, %s, MTU %d (at most %d), LID %d\n", p.Number, p.State, p.LinkLayer, p.MTU, p.MaxMTU, p.LID)
+		if p.PKeys != nil {
+			fmt.Fprintln(out, "    partitions:", strings.Join(p.PKeys, " "))
+		}
 		for _, g := range p.GIDs {
 			note := ""
+			if g.Foreign {
+				note = ", of another network namespace"
+			}
 			if g.Recommended {
-				note = ", recommended"
+				note += ", recommended"
 			}
 			fmt.Fprintf(out, "    GID %d: %s (%s%s)\n", g.Index, g.GID, g.Type, note)
 		}

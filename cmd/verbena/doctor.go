@@ -18,9 +18,9 @@ import (
 const doctorHelp = `Usage: verbena doctor [-d DEVICE] [-listen ADDR | -dial ADDR]
 
 Checks the VERBENA_ variables as a program would read them, the RDMA library, device
-permissions, the locked-memory limit, and each port's state, GIDs and MTU. Then it
-moves real data over the transports allowed, within this machine or between two,
-and gives the cure for each fault.
+permissions, the locked-memory limit, and each port's state, GIDs, MTU, partitions
+and traffic class. Then it moves real data over the transports allowed, within this
+machine or between two, and gives the cure for each fault.
 
   -d DEVICE     check only this one, as mlx5_0 or mlx5_0:2 (default $VERBENA_DEVICE)
   -listen ADDR  wait for one other doctor, as in -listen :18516

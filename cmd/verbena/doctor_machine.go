@@ -20,12 +20,15 @@ const (
 	pinProbe = 4 << 20
 	// ethernetMTU is the path MTU that fits in ordinary 1,500-byte frames.
 	ethernetMTU = 1024
+
+	foreignGID = "index %v is an address of another network namespace, and may go away with it"
 )
 
 // soundPort passed every check.
 type soundPort struct {
 	device      string
 	number, mtu int
+	loops       bool // it can reach itself
 }
 
 // examine checks the machine's devices, or the one that is named. Port 0 means all.
@@ -80,8 +83,7 @@ func (d *doctor) findDevices(only string) (names []string) {
 func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 	dev, err := rdma.Open(name)
 	if err != nil {
-		return []finding{{failed, name + " permissions", err.Error(),
-			"let this user read and write /dev/infiniband/* (rdma-core's udev rules do), and give a container those files"}}
+		return []finding{{failed, name + " permissions", err.Error(), "do as that says, or name another card in " + settings.DeviceVariable}}
 	}
 	defer dev.Close()
 	pinning := checkPinning(dev)
@@ -97,12 +99,19 @@ func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 			findings = append(findings, finding{failed, subject, err.Error(), "name a port that 'verbena devices -v' lists"})
 			continue
 		}
-		checks := []finding{checkState(subject, attr)}
+		if attr.NoRC {
+			findings = append(findings, finding{warned, subject, "it has no reliable connections (RC), so the runtime passes it over", "use an InfiniBand, RoCE or iWARP card"})
+			continue
+		}
+		checks, loops := []finding{checkState(subject, attr)}, false
 		if attr.State == rdma.PortActive {
 			checks = append(checks, checkGID(subject+" GID", dev, n, d.chosen.GIDIndex), checkMTU(subject+" MTU", attr, dev.Info().IWARP))
+			var fabric []finding
+			fabric, loops = d.checkFabric(subject, dev, n, attr)
+			checks = append(checks, fabric...)
 		}
 		if pinning.verdict != failed && !slices.ContainsFunc(checks, func(f finding) bool { return f.verdict == failed }) {
-			d.sound = append(d.sound, soundPort{name, n, attr.ActiveMTU})
+			d.sound = append(d.sound, soundPort{name, n, attr.ActiveMTU, loops})
 		}
 		findings = append(findings, checks...)
 	}
@@ -160,6 +169,8 @@ func checkGID(subject string, dev *rdma.Device, port int, index *int) finding {
 	case dev.Info().IWARP || gid.Type == rdma.GIDInfiniBand:
 	case !gid.GID.Addr().IsGlobalUnicast():
 		return finding{failed, subject, fmt.Sprintf("none is routable; the best is index %v", gid), cure}
+	case gid.Foreign:
+		return finding{warned, subject, fmt.Sprintf(foreignGID, gid), "give this container an interface on the card (macvlan or SR-IOV), or the host's network"}
 	case gid.Type != rdma.GIDRoCEv2:
 		return finding{warned, subject, fmt.Sprintf("index %v cannot cross a router", gid), "enable RoCE v2 on the card"}
 	}
@@ -176,6 +187,9 @@ func checkChosenGID(subject string, dev *rdma.Device, port, index int, best rdma
 	i := slices.IndexFunc(table, func(e rdma.GIDEntry) bool { return e.Index == index })
 	if i < 0 {
 		return finding{failed, subject, fmt.Sprintf("%s is %d, and the port has no such GID", settings.GIDIndexVariable, index), cure}
+	}
+	if table[i].Foreign {
+		return finding{warned, subject, fmt.Sprintf(foreignGID, table[i]), cure}
 	}
 	if gid := table[i]; gid.Type != rdma.GIDInfiniBand && (gid.Type != rdma.GIDRoCEv2 || !gid.GID.Addr().IsGlobalUnicast()) {
 		return finding{warned, subject, fmt.Sprintf("index %v cannot cross a router", gid), cure}

@@ -15,6 +15,7 @@ const variablePrefix = "VERBENA_"
 
 var variables = []string{
 	settings.TransportsVariable, settings.DeviceVariable, settings.GIDIndexVariable,
+	settings.TrafficClassVariable, settings.ServiceLevelVariable, settings.PartitionVariable,
 	"VERBENA_LIBIBVERBS", "VERBENA_LIBRDMACM", "VERBENA_LIBMLX5",
 }
 
@@ -42,6 +43,15 @@ func (d *doctor) judgeSettings() bool {
 	}
 	if d.chosen.GIDIndex != nil {
 		text += fmt.Sprint(", GID index ", *d.chosen.GIDIndex)
+	}
+	if d.chosen.TrafficClass != 0 {
+		text += fmt.Sprint(", traffic class ", d.chosen.TrafficClass)
+	}
+	if d.chosen.ServiceLevel != 0 {
+		text += fmt.Sprint(", service level ", d.chosen.ServiceLevel)
+	}
+	if d.chosen.Partition != 0 {
+		text += fmt.Sprintf(", partition %#04x", d.chosen.Partition)
 	}
 	if !d.chosen.Allows(wire.Verbs) {
 		text += "; verbs is left out, so no RDMA device or setting is checked"

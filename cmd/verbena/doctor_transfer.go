@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/pkey"
+	"github.com/verbena-rdma/verbena/internal/settings"
 	"github.com/verbena-rdma/verbena/internal/wire"
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/runtime"
@@ -33,7 +35,9 @@ func (d *doctor) loopBackEach(ctx context.Context) {
 			continue
 		}
 		for _, p := range d.sound {
-			d.loopBack(ctx, runtime.Verbs, fmt.Sprintf("%s:%d", p.device, p.number))
+			if p.loops {
+				d.loopBack(ctx, runtime.Verbs, fmt.Sprintf("%s:%d", p.device, p.number))
+			}
 		}
 	}
 	if len(d.working) == 0 && d.failures == 0 {
@@ -145,8 +149,11 @@ func (d *doctor) consult(ctx context.Context, rt *runtime.Runtime, c *runtime.Co
 	case info.Transport == runtime.Verbs:
 		way, mtu = way+" "+info.Device, d.mtuOf(info.Device)
 	case len(d.sound) > 0 && d.prefersVerbsTo(info.Transport):
-		d.record(finding{failed, "RDMA path", fmt.Sprintf("the connection fell back to %s: %v", way, info.Fallback),
-			"see that the other end's checks pass; then " + pathCure})
+		text, cure := fmt.Sprintf("the connection fell back to %s: %v", way, info.Fallback), "see that the other end's checks pass; then "+pathCure
+		if strings.Contains(text, pkey.ErrNoneShared.Error()) { // the peer's reason is only text
+			cure = "compare the partitions that each end's doctor lists, and " + settings.PartitionVariable + " at both"
+		}
+		d.record(finding{failed, "RDMA path", text, cure})
 	}
 	peerMTU, err := swapMTU(ctx, c, mtu)
 	if err != nil {

@@ -106,7 +106,7 @@ func (p *player) openQueues() (err error) {
 		p.owned = append(p.owned, target)
 		p.local, p.postRecv = address(target.Endpoint()), target.SRQ().PostRecv
 	}
-	if p.gidIndex == nil && p.routesByLID() {
+	if p.gidIndex == nil && p.routesByLID() && !p.local.NeedsGRH {
 		p.local.GID = rdma.GID{} // a C peer without -g cannot answer a GID
 	}
 	return p.qp.Init(rdma.InitAttr{})
@@ -145,6 +145,7 @@ func (p *player) connect(peer address) error {
 	if peer.GID == (rdma.GID{}) && !p.routesByLID() {
 		return errors.New("the peer sent no GID, which this port needs; give the peer -g, with an index from 'verbena devices -v'")
 	}
+	peer.NeedsGRH = peer.GID != rdma.GID{} // as the C programs take it
 	if err := p.qp.Connect(rdma.Endpoint(peer)); err != nil || p.service == rdma.RC || p.service == rdma.UC {
 		return err
 	}

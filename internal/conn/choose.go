@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 
+	"github.com/verbena-rdma/verbena/internal/pkey"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -15,6 +17,7 @@ type port struct {
 	number   int
 	gidIndex *int
 	addr     netip.Addr // on iWARP, for the connection manager
+	pkeys    []uint16   // on InfiniBand, those that may be used
 	rank     int        // higher is better
 }
 
@@ -83,8 +86,10 @@ func (e *Env) choosePort(socket net.Addr) (best port, err error) {
 
 const (
 	rankOther = iota
+	rankForeign
 	rankIPv6
 	rankIPv4
+	rankLimited // InfiniBand that reaches only the full members of its partitions
 	rankInfiniBand
 	rankSocket
 )
@@ -95,8 +100,14 @@ func (e *Env) examine(d *Device, number int, local netip.Addr) (port, error) {
 	if err != nil {
 		return p, err
 	}
+	if attr.NoRC {
+		return p, errors.New("it has no reliable connections (RC), which the runtime needs; use an InfiniBand, RoCE or iWARP card")
+	}
 	if attr.State != rdma.PortActive {
 		return p, fmt.Errorf("it is %v, not active; check its cable and its network interface", attr.State)
+	}
+	if p.pkeys, err = e.partitionsOf(d, number); err != nil {
+		return p, err
 	}
 	gid, err := d.RecommendedGID(number, local)
 	if err != nil {
@@ -115,9 +126,13 @@ func (e *Env) examine(d *Device, number int, local netip.Addr) (port, error) {
 	switch {
 	case addr == local:
 		p.rank = rankSocket
+	case p.pkeys != nil && !slices.ContainsFunc(p.pkeys, pkey.Full):
+		p.rank = rankLimited
 	case attr.LinkLayer == rdma.LinkInfiniBand:
 		p.rank = rankInfiniBand
 	case !d.info.IWARP && gid.Type != rdma.GIDRoCEv2 || addr.IsLinkLocalUnicast():
+	case gid.Foreign:
+		p.rank = rankForeign
 	case addr.Is4():
 		p.rank = rankIPv4
 	default:

@@ -33,16 +33,46 @@ type Device struct {
 	spareMRs []*rdma.MR // registering nothing; kept so that iWARP reads make no garbage
 }
 
-// device opens the named device on first use.
+// device opens the named device on first use. That may be slow, so it holds no lock
+// meanwhile, and callers share one attempt. A failure is not remembered.
 func (e *Env) device(name string) (*Device, error) {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closed {
-		return nil, ErrClosed
+	d, open, closed := e.devices[name], e.opening[name], e.closed
+	if d == nil && open == nil && !closed {
+		open = sync.OnceValues(func() (*Device, error) { return e.addDevice(name) })
+		e.opening[name] = open
 	}
-	if d := e.devices[name]; d != nil {
+	e.mu.Unlock()
+	switch {
+	case closed:
+		return nil, ErrClosed
+	case d != nil:
 		return d, nil
 	}
+	return open()
+}
+
+func (e *Env) addDevice(name string) (*Device, error) {
+	d, err := openDevice(name)
+	e.mu.Lock()
+	delete(e.opening, name)
+	closed := e.closed
+	if err == nil {
+		var ctx context.Context
+		ctx, d.stopEvents = context.WithCancel(context.Background())
+		go e.watchEvents(ctx, d)
+		if !closed {
+			e.devices[name] = d
+		}
+	}
+	e.mu.Unlock()
+	if err == nil && closed {
+		return nil, errors.Join(ErrClosed, d.close())
+	}
+	return d, err
+}
+
+func openDevice(name string) (*Device, error) {
 	dev, err := rdma.Open(name)
 	if err != nil {
 		return nil, err
@@ -52,14 +82,11 @@ func (e *Env) device(name string) (*Device, error) {
 		_ = dev.Close()
 		return nil, err
 	}
-	ctx, stop := context.WithCancel(context.Background())
 	d := &Device{
 		Device: dev, info: dev.Info(), attr: dev.Attr(), pd: pd, domain: mem.NewDomain(pd),
-		eventsDone: make(chan struct{}), stopEvents: stop,
+		eventsDone: make(chan struct{}),
 	}
 	d.useWindows.Store(d.attr.SafeWindows)
-	e.devices[name] = d
-	go e.watchEvents(ctx, d)
 	return d, nil
 }
 

@@ -24,6 +24,7 @@ type Config struct {
 	Port                       int    // 0: any
 	GIDIndex                   *int
 	TrafficClass, ServiceLevel uint8
+	Partition                  uint16 // 0: any
 	Poll                       engine.Mode
 	MaxMemory                  int64
 	RemoteAllocLimit           int64
@@ -74,7 +75,8 @@ type Env struct {
 	mu      sync.Mutex
 	closed  bool
 	devices map[string]*Device
-	retired []*Device // failed, and no longer given to new connections
+	opening map[string]func() (*Device, error) // each waits for the one open that is under way
+	retired []*Device                          // failed, and no longer given to new connections
 	conns   map[*Conn]struct{}
 	past    Counters // of connections that are gone
 
@@ -93,6 +95,7 @@ func NewEnv(cfg Config) (*Env, error) {
 		Heap:    mem.NewAllocator(mem.Config{MaxMemory: cfg.MaxMemory}),
 		reserve: mem.NewAllocator(mem.Config{Sparse: true}),
 		devices: map[string]*Device{},
+		opening: map[string]func() (*Device, error){},
 		conns:   map[*Conn]struct{}{},
 	}, nil
 }

@@ -31,6 +31,7 @@ type path struct {
 	conn      *Conn
 	transport wire.Transport
 	socket    Socket
+	pkeys     []uint16
 	peer      wire.Offer
 	shared    *soft.Offer // at the listener of an shm attempt
 }
@@ -52,7 +53,7 @@ func (e *Env) openPath(t wire.Transport, s Socket, terms terms) (_ *path, err er
 	if err != nil {
 		return nil, err
 	}
-	p := &path{conn: c, transport: t, socket: s}
+	p := &path{conn: c, transport: t, socket: s, pkeys: at.pkeys}
 	switch {
 	case at.device.info.IWARP:
 		err = c.during(func() error { return c.openIWARP(at.addr) })
@@ -116,7 +117,8 @@ func endpointToWire(e rdma.Endpoint) wire.Endpoint {
 
 func (p *path) Offer() wire.Offer {
 	c := p.conn
-	o := wire.Offer{Main: endpointToWire(c.main.Endpoint()), Bulk: endpointToWire(c.bulk.Endpoint())}
+	main := c.main.Endpoint()
+	o := wire.Offer{Main: endpointToWire(main), Bulk: endpointToWire(c.bulk.Endpoint()), PKeys: p.pkeys, NeedsGRH: main.NeedsGRH}
 	if p.transport != wire.Verbs {
 		o.Main.GID, o.Bulk.GID = [16]byte{}, [16]byte{} // the link is the address
 	}
@@ -140,7 +142,7 @@ func (p *path) Connect(peer wire.Offer) error {
 	}
 	return c.during(func() (err error) {
 		if c.iwarp == nil {
-			err = c.connectQPs(peer)
+			err = p.connectQPs()
 		} else {
 			err = errors.Join(c.main.Init(rdma.InitAttr{}), c.bulk.Init(rdma.InitAttr{}))
 		}
@@ -158,20 +160,25 @@ func (p *path) Connect(peer wire.Offer) error {
 	})
 }
 
-func (c *Conn) connectQPs(peer wire.Offer) error {
-	if err := c.connectQP(c.main, peer.Main); err != nil {
+func (p *path) connectQPs() error {
+	key, err := p.partition()
+	if err != nil {
 		return err
 	}
-	return c.connectQP(c.bulk, peer.Bulk)
+	if err := p.connectQP(p.conn.main, p.peer.Main, key); err != nil {
+		return err
+	}
+	return p.connectQP(p.conn.bulk, p.peer.Bulk, key)
 }
 
-// connectQP is QP.Connect with the connection's own ack timeout.
-func (c *Conn) connectQP(qp queuePair, peer wire.Endpoint) error {
-	if err := qp.Init(rdma.InitAttr{}); err != nil {
+// connectQP is QP.Connect with the connection's own partition and ack timeout.
+func (p *path) connectQP(qp queuePair, peer wire.Endpoint, key uint16) error {
+	c := p.conn
+	if err := qp.Init(rdma.InitAttr{PKey: key}); err != nil {
 		return err
 	}
 	err := qp.ReadyToReceive(rdma.RTRAttr{
-		Path: qp.PathTo(rdma.Endpoint{GID: peer.GID, LID: peer.LID}),
+		Path: qp.PathTo(rdma.Endpoint{GID: peer.GID, LID: peer.LID, NeedsGRH: p.peer.NeedsGRH}),
 		MTU:  min(int(peer.MTU), qp.Endpoint().MTU), DestQPN: peer.QPN, RecvPSN: peer.PSN,
 	})
 	if err != nil {
@@ -200,7 +207,7 @@ func (p *path) Prove(ctx context.Context) error {
 		c.mu.Unlock()
 
 		p.peer.Main.GID, p.peer.Bulk.GID = link.GID(), link.GID()
-		if err := c.connectQPs(p.peer); err != nil {
+		if err := p.connectQPs(); err != nil {
 			return fmt.Errorf("the peer's offer is unusable: %w", err)
 		}
 		c.mu.Lock()

@@ -58,6 +58,7 @@ type PortAttr struct {
 	LID               uint16
 	GIDTableLen       int
 	MaxMessageSize    uint32
+	NeedsGRH, NoRC    bool
 }
 
 // GID is a port's global address.

@@ -55,12 +55,16 @@ func (a *attempt[P]) patience() time.Duration {
 }
 
 // step runs work that cannot be interrupted, as a call to a device, and leaves it
-// behind if it takes too long.
+// behind if ctx ends, or if it takes too long while another transport can follow.
 func (a *attempt[P]) step(ctx context.Context, what string, work func() error) error {
-	if a.share == 0 {
+	if a.share == 0 && a.transport != wire.Verbs { // it calls no card
 		return work()
 	}
 	patience, result := a.patience(), make(chan error, 1)
+	var late <-chan time.Time
+	if a.share > 0 {
+		late = time.After(patience)
+	}
 	a.steps.Go(func() { result <- work() })
 	var err error
 	select {
@@ -68,7 +72,7 @@ func (a *attempt[P]) step(ctx context.Context, what string, work func() error) e
 		return err
 	case <-ctx.Done():
 		err = ctx.Err()
-	case <-time.After(patience):
+	case <-late:
 		err = errTooSlow(what, patience)
 	}
 	a.abandoned = true

@@ -9,7 +9,9 @@ import "github.com/verbena-rdma/verbena/internal/driver"
 // a struct that only C allocates ends at the last field that is used.
 
 const (
+	transportIB    = 0
 	transportIWARP = 1
+	portNeedsGRH   = 1
 	forkUnneeded   = 2
 	atomicNone     = 0
 	windowType2    = 2
@@ -29,7 +31,8 @@ type cDevice struct {
 	_             int32
 	transportType int32
 	name          [64]byte
-	_             [64 + 256]byte
+	devName       [64]byte
+	_             [256]byte
 	ibdevPath     [256]byte
 }
 
@@ -100,7 +103,8 @@ type cPortAttr struct {
 	lid       uint16
 	_         [10]uint8
 	linkLayer uint8
-	_         [3]uint8
+	flags     uint8
+	_         [2]uint8
 }
 
 type cGIDEntry struct {

@@ -5,7 +5,6 @@ package ibv
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"math/bits"
 	"os"
 	"path/filepath"
@@ -63,6 +62,7 @@ type device struct {
 	habits  driver.Provider
 	vectors atomic.Uint32
 	stacks  stacks
+	pkeys   pkeyTables
 	spacer  uintptr // a CQ that is never used; see coverBadOffset
 
 	mu       sync.Mutex
@@ -77,16 +77,16 @@ func Open(name string) (driver.Device, error) {
 	err := withDevices(func(list []*cDevice) (err error) {
 		for _, c := range list {
 			if cString(c.name[:]) == name {
+				if err := checkNode(c); err != nil {
+					return err
+				}
 				d.addr, err = create(verbs.openDevice, addressOf(c))
 				return orShortage(err)
 			}
 		}
 		return syscall.ENODEV
 	})
-	switch {
-	case errors.Is(err, os.ErrPermission), errors.Is(err, os.ErrNotExist):
-		return nil, fmt.Errorf("this user needs to read and write /dev/infiniband/uverbs*, and a container must be given it: %w", err)
-	case err != nil:
+	if err != nil {
 		return nil, err
 	}
 	d.c, d.limits = at[cContext](d.addr), new(cDeviceAttr)
@@ -154,8 +154,12 @@ func (d *device) Port(port uint8) (driver.PortAttr, error) {
 		State: driver.PortState(a.state), LinkLayer: driver.LinkLayer(a.linkLayer),
 		MaxMTU: mtuBytes(a.maxMtu), ActiveMTU: mtuBytes(a.activeMtu),
 		LID: a.lid, GIDTableLen: int(a.gidTblLen), MaxMessageSize: a.maxMsgSz,
+		NeedsGRH: a.flags&portNeedsGRH != 0,
 	}
-	if attr.LinkLayer == driver.LinkUnspecified && !d.iWARP() {
+	// EFA and usNIC have transports of their own.
+	standard := d.c.device.transportType == transportIB
+	attr.NoRC = !standard && !d.iWARP()
+	if attr.LinkLayer == driver.LinkUnspecified && standard {
 		attr.LinkLayer = driver.LinkInfiniBand // as older providers mean it
 	}
 	return attr, nil
@@ -180,7 +184,7 @@ func (d *device) oldGID(port uint8, index int) (driver.GIDEntry, error) {
 		return driver.GIDEntry{}, syscall.ENODATA
 	}
 	entry := driver.GIDEntry{GID: e.gid}
-	dir := filepath.Join(cString(d.c.device.ibdevPath[:]), "ports", strconv.Itoa(int(port)))
+	dir := filepath.Join(d.sysfs(), "ports", strconv.Itoa(int(port)))
 	kind, kindErr := readSysfs(dir, "gid_attrs", "types", strconv.Itoa(index))
 	link, linkErr := readSysfs(dir, "link_layer")
 	switch {
@@ -229,6 +233,7 @@ func (d *device) NextEvent() (driver.Event, error) {
 	case driver.EventPortActive, driver.EventPortError, driver.EventLIDChange, driver.EventPKeyChange,
 		driver.EventSMChange, driver.EventClientReregister, driver.EventGIDChange:
 		e = driver.Event{Type: kind, Port: uint8(c.element)}
+		d.pkeys.forget()
 	default:
 		e = d.subjects[c.element]
 		e.Type = kind

@@ -102,6 +102,7 @@ func values[T ~uint8 | ~uint32 | ~int32 | ~int](prefix, names string, want ...T)
 }
 
 var constants = [][]string{
+	values("IBV_", "TRANSPORT_IB QPF_GRH_REQUIRED", transportIB, portNeedsGRH),
 	values("IBV_", "TRANSPORT_IWARP FORK_UNNEEDED ATOMIC_NONE MW_TYPE_2 DEVICE_MEM_WINDOW_TYPE_2A DEVICE_MEM_WINDOW_TYPE_2B SRQ_LIMIT",
 		transportIWARP, forkUnneeded, atomicNone, windowType2, capWindow2A, capWindow2B, srqAttrLimit),
 	values("IBV_MTU_", "256 256 512 1024 2048 4096", mtu256, mtuCode(256), mtuCode(512), mtuCode(1024), mtuCode(2048), mtuCode(4096)),

@@ -90,10 +90,14 @@ func (l library) load() error {
 
 var libc struct {
 	errnoLocation, calloc, free, dladdr uintptr
+	open, close                         uintptr
 }
 
 func loadLibc() (err error) {
-	for _, s := range []symbol{{"__errno_location", &libc.errnoLocation}, {"calloc", &libc.calloc}, {"free", &libc.free}, {"dladdr", &libc.dladdr}} {
+	for _, s := range []symbol{
+		{"__errno_location", &libc.errnoLocation}, {"calloc", &libc.calloc}, {"free", &libc.free}, {"dladdr", &libc.dladdr},
+		{"open", &libc.open}, {"close", &libc.close},
+	} {
 		if *s.addr, err = purego.Dlsym(purego.RTLD_DEFAULT, s.name); err != nil {
 			return fmt.Errorf("the C library has no symbol %s: %w", s.name, errors.ErrUnsupported)
 		}

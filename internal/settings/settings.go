@@ -1,5 +1,5 @@
-// Package settings reads the choice of transports and device from a config and the
-// environment. The runtime and the tools share it, so that they cannot disagree.
+// Package settings reads the choice of transports, device and fabric from a config and
+// the environment. The runtime and the tools share it, so that they cannot disagree.
 package settings
 
 import (
@@ -30,6 +30,7 @@ type Given struct {
 	Transports []string
 	Device     string
 	GIDIndex   *int
+	Fabric
 
 	DeviceSource string // what errors call Device
 }
@@ -40,6 +41,7 @@ type Chosen struct {
 	Device     string // "": chosen for each connection
 	Port       int    // 0: any
 	GIDIndex   *int
+	Fabric
 }
 
 // Allows reports whether t may be used.
@@ -70,6 +72,9 @@ func Resolve(g Given) (c Chosen, err error) {
 		return c, err
 	}
 	if c.GIDIndex, err = g.gidIndex(); err != nil {
+		return c, err
+	}
+	if c.Fabric, err = g.resolve(); err != nil {
 		return c, err
 	}
 	if c.Device == "" && len(c.Transports) == 1 {

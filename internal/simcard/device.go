@@ -28,6 +28,7 @@ type Device struct {
 type functions struct {
 	setLink func(card uint32, state link)
 	forbid  func(card uint32, forbidden bool)
+	hold    func(card uint32, held bool)
 	count   func(card uint32, into *Counts)
 }
 
@@ -35,6 +36,7 @@ func attach(t *testing.T, cards []Card) []*Device {
 	c := new(functions)
 	purego.RegisterLibFunc(&c.setLink, purego.RTLD_DEFAULT, "simcard_set_link")
 	purego.RegisterLibFunc(&c.forbid, purego.RTLD_DEFAULT, "simcard_forbid")
+	purego.RegisterLibFunc(&c.hold, purego.RTLD_DEFAULT, "simcard_hold_opens")
 	purego.RegisterLibFunc(&c.count, purego.RTLD_DEFAULT, "simcard_count")
 	devices := make([]*Device, len(cards))
 	for i, card := range cards {
@@ -83,6 +85,9 @@ func (d *Device) Unplug() {
 
 // Forbid changes [Card.Forbidden]. Devices that are already open go on working.
 func (d *Device) Forbid(forbidden bool) { d.c.forbid(d.index, forbidden) }
+
+// HoldOpens makes each open of the card's node wait, as behind a reset, until it is called with false.
+func (d *Device) HoldOpens(held bool) { d.c.hold(d.index, held) }
 
 // Sysfs returns the card's folder, which stands for /sys/class/infiniband/NAME.
 func (d *Device) Sysfs() string { return filepath.Join(sysfsOf(d.dir), deviceFolder(d.Name)) }

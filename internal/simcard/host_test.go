@@ -78,7 +78,7 @@ func TestCardTellsWhatItWasAsked(t *testing.T) {
 		a.ends("a read", a.on(b, driver.OpRead, 10), driver.Success)
 		got := c[0].Counts()
 		got.Pinned, got.Rounds = 0, 0
-		equal(t, "the counts", got, simcard.Counts{Opens: 1, Objects: 5, Writes: 1, Reads: 1, Bytes: 110})
+		equal(t, "the counts", got, simcard.Counts{Opens: 2, Objects: 5, Writes: 1, Reads: 1, Bytes: 110})
 	})
 }
 

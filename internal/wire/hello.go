@@ -120,6 +120,10 @@ type Offer struct {
 	Main, Bulk Endpoint
 	Ticket     []byte // shm, from the listener: how to reach its memory
 
+	// On InfiniBand: the partitions that this side may use, and whether its port demands a global header.
+	PKeys    []uint16
+	NeedsGRH bool
+
 	// Patience is how long the dialler can wait for the listener's part, or 0 if no other transport can follow.
 	Patience time.Duration
 
@@ -139,7 +143,19 @@ const (
 	tagProofKey
 	tagPatience
 	tagDead
+	tagPKeys
+	tagNeedsGRH
 )
+
+// MaxPKeys is the most partitions that an offer names.
+const MaxPKeys = 512
+
+func flag(set bool) uint64 {
+	if set {
+		return 1
+	}
+	return 0
+}
 
 // Encode returns o as a record.
 func (o Offer) Encode() []byte {
@@ -148,14 +164,15 @@ func (o Offer) Encode() []byte {
 		addr := o.CM.Addr().As16()
 		cm = le.AppendUint16(addr[:], o.CM.Port())
 	}
-	var dead uint64
-	if o.Dead {
-		dead = 1
+	var keys []byte
+	for _, key := range o.PKeys {
+		keys = le.AppendUint16(keys, key)
 	}
 	return newRecord().reason(tagRefusal, o.Refusal).
 		bytes(tagMain, o.Main.encode()).bytes(tagBulk, o.Bulk.encode()).bytes(tagTicket, o.Ticket).
 		bytes(tagCM, cm).number(tagProofAddr, o.ProofAddr).number(tagProofKey, uint64(o.ProofKey)).
-		number(tagPatience, uint64(o.Patience)).number(tagDead, dead).end()
+		number(tagPatience, uint64(o.Patience)).number(tagDead, flag(o.Dead)).
+		bytes(tagPKeys, keys).number(tagNeedsGRH, flag(o.NeedsGRH)).end()
 }
 
 // DecodeOffer decodes a record without its length. The result points into b.
@@ -170,6 +187,10 @@ func DecodeOffer(b []byte) (Offer, error) {
 		ProofKey:  uint32(f.number(tagProofKey)),
 		Patience:  time.Duration(min(f.number(tagPatience), math.MaxInt64)),
 		Dead:      f.number(tagDead) != 0,
+		NeedsGRH:  f.number(tagNeedsGRH) != 0,
+	}
+	for keys := f.bytes(tagPKeys); len(keys) >= 2 && len(o.PKeys) < MaxPKeys; keys = keys[2:] {
+		o.PKeys = append(o.PKeys, le.Uint16(keys))
 	}
 	if f.bytes(tagCM) != nil {
 		cm := f.fixed(tagCM, 18)

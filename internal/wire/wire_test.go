@@ -130,6 +130,7 @@ func checkGolden[R interface{ Encode() []byte }](t *testing.T, value R, text str
 func TestGoldenRecordsAndToken(t *testing.T) {
 	checkGolden(t, goldenHello, goldenHelloBytes, 2, DecodeHello)
 	checkGolden(t, goldenOffer, goldenOfferBytes, 2, DecodeOffer)
+	checkGolden(t, Offer{PKeys: []uint16{0x7fff, 0x8001}, NeedsGRH: true}, "1200 09 0400 ff7f 0180  0a 0800 0100000000000000", 2, DecodeOffer)
 	checkGolden(t, Offer{}, "0000", 2, DecodeOffer)
 	checkGolden(t, Offer{Refusal: "no"}, "0500 00 0200 6e6f", 2, DecodeOffer)
 	checkGolden(t, Offer{Refusal: "no", Dead: true}, "1000 00 0200 6e6f  08 0800 0100000000000000", 2, DecodeOffer)

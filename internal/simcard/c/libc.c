@@ -61,6 +61,11 @@ EXPORT int open(const char *name, int flags, ...) {
 		return result(ENOENT, 0);
 	lock();
 	card->counts.opens++;
+	while (card->opens_held) {
+		unlock();
+		usleep(1000);
+		lock();
+	}
 	// A device cgroup refuses with EPERM, whatever the node's mode says.
 	int fd = card->forbidden ? result(EPERM, 0) : syscall(SYS_openat, AT_FDCWD, "/dev/null", flags, 0);
 	if (fd >= 0)

@@ -125,6 +125,12 @@ EXPORT void simcard_forbid(u32 index, bool forbidden) {
 	unlock();
 }
 
+EXPORT void simcard_hold_opens(u32 index, bool held) {
+	lock();
+	machine.cards[index].opens_held = held;
+	unlock();
+}
+
 EXPORT void simcard_count(u32 index, struct counts *into) {
 	lock();
 	*into = machine.cards[index].counts;

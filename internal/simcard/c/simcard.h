@@ -66,6 +66,7 @@ struct card {
 	struct gid gids[MAX_GIDS];
 	u16 pkeys[MAX_PKEYS];
 	u32 index, ngids, npkeys;
+	bool opens_held;
 	enum link link;
 	u8 key_variant;
 	u64 busy_until; // with what it has sent, at bytes_per_second

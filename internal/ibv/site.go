@@ -1,0 +1,99 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package ibv
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"time"
+)
+
+// Each entry of a partition table costs mlx5 a command to its firmware, so a table
+// is kept until a port event. This bounds the wait of a program that reads no events.
+const pkeyTableLife = 10 * time.Second
+
+type pkeyTables struct {
+	mu     sync.Mutex
+	byPort map[uint8]pkeyTable
+}
+
+type pkeyTable struct {
+	keys []uint16
+	read time.Time
+}
+
+func (t *pkeyTables) forget() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.byPort = nil
+}
+
+func (d *device) sysfs() string { return cString(d.c.device.ibdevPath[:]) }
+
+func (d *device) PKeys(port uint8) ([]uint16, error) {
+	t := &d.pkeys
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if table, ok := t.byPort[port]; ok && time.Since(table.read) < pkeyTableLife {
+		return table.keys, nil
+	}
+	var keys []uint16
+	for {
+		text, err := readSysfs(d.sysfs(), "ports", strconv.Itoa(int(port)), "pkeys", strconv.Itoa(len(keys)))
+		if err != nil {
+			return nil, err
+		}
+		key, pastEnd := strconv.ParseUint(text, 0, 16)
+		if pastEnd != nil {
+			break
+		}
+		keys = append(keys, uint16(key))
+	}
+	if t.byPort == nil {
+		t.byPort = map[uint8]pkeyTable{}
+	}
+	t.byPort[port] = pkeyTable{keys, time.Now()}
+	return keys, nil
+}
+
+// TrafficClass reads two settings. NVIDIA's own driver puts its global class on every
+// connected queue pair, whatever was asked, but not on address handles. The kernel gives
+// default_roce_tos only to rdma_cm's connections (cma_resolve_iboe_route in core/cma.c),
+// and shows it only while the device has a folder in configfs.
+func (d *device) TrafficClass(port uint8) (class uint8, forced bool, err error) {
+	number := strconv.Itoa(int(port))
+	text, err := readSysfs(d.sysfs(), "tc", number, "traffic_class")
+	if err != nil {
+		return 0, false, err
+	}
+	if _, absent := fmt.Sscanf(text, "Global tclass=%d", &class); absent == nil {
+		return class, true, nil
+	}
+	root := filepath.Join(d.sysfs(), "../../..") // of class/infiniband/NAME
+	text, err = readSysfs(root, "kernel/config/rdma_cm", cString(d.c.device.name[:]), "ports", number, "default_roce_tos")
+	if tos, absent := strconv.ParseUint(text, 10, 8); absent == nil {
+		return uint8(tos), false, nil
+	}
+	return 0, false, err
+}
+
+// OwnAddrs is needed because the kernel lists the GIDs of every namespace that shares
+// a card (rdma_query_gid_table in core/cache.c). Their interface indexes cannot tell
+// them apart, since each namespace has its own.
+func (*device) OwnAddrs() (map[netip.Addr]bool, error) {
+	addrs, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, explainShortage(err)
+	}
+	own := make(map[netip.Addr]bool, len(addrs))
+	for _, a := range addrs {
+		if prefix, err := netip.ParsePrefix(a.String()); err == nil {
+			own[prefix.Addr()] = true
+		}
+	}
+	return own, nil
+}
