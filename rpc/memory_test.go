@@ -119,7 +119,8 @@ func TestHandlersThatAllReturnOneValueDoNotMultiplyIt(t *testing.T) {
 func TestLargeRequestsOfManyClientsFitInMaxMemory(t *testing.T) {
 	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
 		const clients = 16
-		limit, req := scaled(32*mib), testenv.Pattern(1, scaled(15*mib))
+		limit := min(scaled(32*mib), 8*mib)
+		req := testenv.Pattern(1, limit/32*15)
 		cfg.MaxMemory = int64(limit)
 		f := start(t, cfg, 0)
 		var first sync.Once
@@ -338,23 +339,28 @@ func TestRequestIsNotReadOnceItsCallHasReturned(t *testing.T) {
 		client := rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return a.Conn, nil })
 		defer client.Close()
 		ctx, cancel := context.WithCancel(testenv.Context(t))
-		req := make([]byte, 8*mib) // more than the server's runtime takes unread
-		done, server := goCall(ctx, client, "put", req), &rawPeer{t: t, conn: b.Conn}
+		// The first is more than the server's runtime takes unread, and the second waits behind it.
+		first, server := goCall(ctx, client, "put", make([]byte, 7*mib)), &rawPeer{t: t, conn: b.Conn}
 		server.send(serverHello)
-		server.send(rpcwire.Frame{Kind: rpcwire.Want, ID: server.await(rpcwire.Offer).ID})
+		server.await(rpcwire.Offer)
+		second := goCall(testenv.Context(t), client, "put", make([]byte, mib))
+		server.await(rpcwire.Offer)
+		server.send(rpcwire.Frame{Kind: rpcwire.Want, ID: 0}, rpcwire.Frame{Kind: rpcwire.Want, ID: 1})
 		server.await(rpcwire.Piece)
 		cancel()
-		wantError(t, <-done, context.Canceled)
-		server.await(rpcwire.Cancel)
-		for i := range 3 { // pieces would take turns with these
-			done = goCall(testenv.Context(t), client, "next", nil)
-			f := server.next()
-			if f.Kind != rpcwire.Call {
-				t.Fatalf("frame %d after the Cancel is of kind %d", i, f.Kind)
+		wantError(t, <-first, context.Canceled)
+		for cancelled, left := false, mib; !cancelled || left > 0; {
+			switch f := server.next(); {
+			case f.Kind == rpcwire.Cancel:
+				cancelled = true
+			case f.ID == 1:
+				left -= len(f.Data)
+			case cancelled:
+				t.Fatalf("the piece at %d came after the Cancel", f.Offset)
 			}
-			server.send(rpcwire.Frame{Kind: rpcwire.Reply, ID: f.ID})
-			check(t, <-done)
 		}
+		server.send(rpcwire.Frame{Kind: rpcwire.Reply, ID: 1})
+		check(t, <-second)
 	})
 }
 
