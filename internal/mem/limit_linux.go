@@ -13,6 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// groupMemory is read as the process starts. Later, a shortage of descriptors could hide it for good.
+var groupMemory = cgroupLimit(os.DirFS("/"))
+
 // availableMemory is the machine's memory, or the cgroup's if that is less.
 func availableMemory() int64 {
 	total := int64(maxLimit)
@@ -20,7 +23,7 @@ func availableMemory() int64 {
 	if unix.Sysinfo(&info) == nil {
 		total = int64(info.Totalram) * int64(info.Unit)
 	}
-	return min(total, cgroupLimit(os.DirFS("/")))
+	return min(total, groupMemory)
 }
 
 // pinnableMemory is the locked-memory limit, which binds only where there is a device.
