@@ -64,7 +64,7 @@ func (d *Device) fail(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &OpError{Op: op, Device: d.info.Name, Err: err}
+	return &OpError{Op: op, Device: d.info.Name, Err: d.explainRemoval(err)}
 }
 
 // enter holds the device for a call, which ends with d.life.done.

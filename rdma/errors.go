@@ -70,6 +70,17 @@ func explain(errno error, format string, args ...any) error {
 	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), errno)
 }
 
+// explainRemoval names the cause of the EIO that an unplugged device gives to every command.
+func (d *Device) explainRemoval(err error) error {
+	if !errors.Is(err, syscall.EIO) {
+		return err
+	}
+	if drv, ok := d.drv.(interface{ Removed() bool }); ok && drv.Removed() {
+		return explain(err, "the device was unplugged, or its driver unloaded; close what was made on it, and open another")
+	}
+	return err
+}
+
 func invalid(format string, args ...any) error { return explain(syscall.EINVAL, format, args...) }
 
 func unsupported(format string, args ...any) error {

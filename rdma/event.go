@@ -20,7 +20,7 @@ const (
 	EventSQDrained
 	EventPathMigrated
 	EventPathMigrationError
-	EventDeviceFatal
+	EventDeviceFatal // it failed or was unplugged; its objects complete nothing more, and can still be closed
 	EventPortActive
 	EventPortError
 	EventLIDChange

@@ -39,6 +39,10 @@ func (w *waiter) until(ctx context.Context, fd int, try func() error) error {
 	case w.isClosed():
 		return ErrClosed
 	}
+	// Go's poller gives up on a descriptor that reports an error. The driver knows which.
+	if result = try(); !errors.Is(result, syscall.EAGAIN) {
+		return result
+	}
 	return err
 }
 

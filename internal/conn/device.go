@@ -93,6 +93,10 @@ func openDevice(name string) (*Device, error) {
 func (d *Device) close() error {
 	d.stopEvents()
 	<-d.eventsDone
+	return d.release()
+}
+
+func (d *Device) release() error {
 	d.mu.Lock()
 	for _, m := range d.spareMRs {
 		_ = m.Close()
@@ -114,9 +118,13 @@ func (e *Env) watchEvents(ctx context.Context, d *Device) {
 		if err != nil {
 			e.cfg.Log.Error("device events cannot be read", zap.String("device", d.info.Name), zap.Error(err))
 			e.retire(d)
+		} else {
+			e.deviceEvent(d, ev)
+		}
+		if err != nil || ev.Type == rdma.EventDeviceFatal {
+			e.dispose(ctx, d)
 			return
 		}
-		e.deviceEvent(d, ev)
 	}
 }
 

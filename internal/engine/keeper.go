@@ -17,6 +17,8 @@ const (
 	maxStreak = 4096
 	// A lazy spell of this many ticks has paid for itself.
 	longSpell = 16
+	// Busy waiters never read the channel, where the loss of the device shows, so the keeper does.
+	ticksPerCheck = 32
 )
 
 // keeper is the group's own goroutine. It attends to the queue while nobody
@@ -167,7 +169,9 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		select {
 		case <-tick.C:
 			ticked = true
-			ticks++
+			if ticks++; g.mode == Busy && ticks%ticksPerCheck == 0 {
+				g.checkChannel()
+			}
 		case <-done:
 			watched = done
 			g.interrupt()
@@ -175,6 +179,12 @@ func (g *Group) standBy(tick *time.Timer) bool {
 		case <-g.quit:
 			return false
 		}
+	}
+}
+
+func (g *Group) checkChannel() {
+	if _, err := g.channel.Drain(); err != nil {
+		g.Break(err)
 	}
 }
 

@@ -32,7 +32,7 @@ type cDevice struct {
 	transportType int32
 	name          [64]byte
 	devName       [64]byte
-	_             [256]byte
+	devPath       [256]byte
 	ibdevPath     [256]byte
 }
 

@@ -19,6 +19,8 @@ type channel struct {
 	addr  uintptr
 	frame frame
 	out   array[uintptr] // the CQ of an event, and its context
+	probe array[unix.PollFd]
+	fed   bool // the last read gave an event
 }
 
 func (d *device) NewChannel() (driver.Channel, error) {
@@ -27,7 +29,7 @@ func (d *device) NewChannel() (driver.Channel, error) {
 		return nil, err
 	}
 	ch := &channel{dev: d, addr: addr}
-	if err := errors.Join(unix.SetNonblock(ch.FD(), true), ch.out.reserve(2)); err != nil {
+	if err := errors.Join(unix.SetNonblock(ch.FD(), true), ch.out.reserve(2), ch.probe.reserve(1)); err != nil {
 		return nil, errors.Join(err, ch.Close())
 	}
 	return ch, nil
@@ -36,7 +38,11 @@ func (d *device) NewChannel() (driver.Channel, error) {
 func (ch *channel) FD() int { return int(at[cChannel](ch.addr).fd) }
 
 func (ch *channel) NextEvent() (driver.CQ, error) {
-	if err := outcome(ch.frame.try(verbs.getCQEvent, ch.addr, ch.out.address(0), ch.out.address(1))); err != nil {
+	err := outcome(ch.frame.try(verbs.getCQEvent, ch.addr, ch.out.address(0), ch.out.address(1)))
+	if errors.Is(err, syscall.EAGAIN) && !ch.fed && ch.dead() {
+		err = syscall.EIO
+	}
+	if ch.fed = err == nil; err != nil {
 		return nil, err
 	}
 	// Destroying the queue waits for the acknowledgement, so until then its address is its own.
@@ -45,8 +51,18 @@ func (ch *channel) NextEvent() (driver.CQ, error) {
 	return queue, nil
 }
 
+// dead is for Linux 5.7 to 6.3, where the channel of a removed device reads as
+// empty and yet wakes every poll. Asking only when a wake-up brought nothing keeps
+// the system call out of the usual sleep.
+func (ch *channel) dead() bool {
+	probe := &ch.probe.items[0]
+	*probe = unix.PollFd{Fd: int32(ch.FD())}
+	return cInt(ch.frame.call(libc.poll, ch.probe.address(0), 1, 0)) == 1 && probe.Revents&unix.POLLERR != 0
+}
+
 func (ch *channel) Close() error {
 	ch.out.free()
+	ch.probe.free()
 	return do(verbs.destroyChannel, ch.addr)
 }
 

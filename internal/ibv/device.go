@@ -65,6 +65,8 @@ type device struct {
 	pkeys   pkeyTables
 	spacer  uintptr // a CQ that is never used; see coverBadOffset
 
+	presence presence
+
 	mu       sync.Mutex
 	subjects map[uintptr]driver.Event // by address: an event with just its subject set
 	frame    frame
@@ -90,6 +92,7 @@ func Open(name string) (driver.Device, error) {
 		return nil, err
 	}
 	d.c, d.limits = at[cContext](d.addr), new(cDeviceAttr)
+	d.watchPresence()
 	err = do(verbs.queryDevice, d.addr, uintptr(unsafe.Pointer(d.limits)))
 	if err == nil {
 		err = d.recognise()
@@ -260,7 +263,7 @@ func (d *device) destroy(fn, addr uintptr) error {
 	subject := d.subjects[addr]
 	delete(d.subjects, addr)
 	d.mu.Unlock()
-	err := do(fn, addr)
+	err := destroy(fn, addr)
 	if err != nil {
 		d.remember(addr, subject)
 	}
@@ -271,7 +274,8 @@ func (d *device) Close() error {
 	d.event.free()
 	var err error
 	if d.spacer != 0 {
-		err = do(verbs.destroyCQ, d.spacer)
+		err = destroy(verbs.destroyCQ, d.spacer)
 	}
+	presences.Delete(d.addr)
 	return errors.Join(err, do(verbs.closeDevice, d.addr), d.stacks.close())
 }

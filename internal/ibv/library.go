@@ -90,13 +90,13 @@ func (l library) load() error {
 
 var libc struct {
 	errnoLocation, calloc, free, dladdr uintptr
-	open, close                         uintptr
+	open, close, poll                   uintptr
 }
 
 func loadLibc() (err error) {
 	for _, s := range []symbol{
 		{"__errno_location", &libc.errnoLocation}, {"calloc", &libc.calloc}, {"free", &libc.free}, {"dladdr", &libc.dladdr},
-		{"open", &libc.open}, {"close", &libc.close},
+		{"open", &libc.open}, {"close", &libc.close}, {"poll", &libc.poll},
 	} {
 		if *s.addr, err = purego.Dlsym(purego.RTLD_DEFAULT, s.name); err != nil {
 			return fmt.Errorf("the C library has no symbol %s: %w", s.name, errors.ErrUnsupported)
@@ -113,6 +113,8 @@ var verbs struct {
 	createChannel, destroyChannel, getCQEvent, ackCQEvents                uintptr
 	createCQ, destroyCQ, createSRQ, modifySRQ, destroySRQ                 uintptr
 	createQP, modifyQP, queryQP, destroyQP, qpToQPEx                      uintptr
+
+	forgiveEIO uintptr // a bool
 }
 
 var libibverbs = library{
@@ -154,6 +156,7 @@ var libibverbs = library{
 		{"_ibv_query_gid_ex", &verbs.queryGIDEx},
 		{"_ibv_query_gid_table", &verbs.queryGIDTable},
 		{"ibv_is_fork_initialized", &verbs.isForkInitialized},
+		{"verbs_allow_disassociate_destroy", &verbs.forgiveEIO},
 		{"ibv_qp_to_qp_ex", &verbs.qpToQPEx},
 	},
 }

@@ -22,7 +22,7 @@ func (d *device) NewPD() (driver.PD, error) {
 	return &pd{dev: d, addr: addr}, nil
 }
 
-func (p *pd) Close() error { return do(verbs.deallocPD, p.addr) }
+func (p *pd) Close() error { return destroy(verbs.deallocPD, p.addr) }
 
 // region is one pointer, so that it fits in an interface without an allocation.
 type region struct {
@@ -39,7 +39,7 @@ func (p *pd) Register(buf []byte, access driver.Access) (driver.MR, error) {
 
 func (r region) LocalKey() uint32  { return r.c.lkey }
 func (r region) RemoteKey() uint32 { return r.c.rkey }
-func (r region) Close() error      { return outcome(tryPooled(verbs.deregMR, addressOf(r.c))) }
+func (r region) Close() error      { return destroy(verbs.deregMR, addressOf(r.c)) }
 
 type window struct {
 	dev *device
@@ -58,7 +58,7 @@ func (p *pd) NewWindow() (driver.Window, error) {
 }
 
 func (w *window) RemoteKey() uint32 { return w.c.rkey }
-func (w *window) Close() error      { return do(w.dev.c.ops.deallocMw, addressOf(w.c)) }
+func (w *window) Close() error      { return destroy(w.dev.c.ops.deallocMw, addressOf(w.c)) }
 
 type addressHandle struct {
 	addr uintptr
@@ -73,7 +73,7 @@ func (p *pd) NewAH(path driver.Path) (driver.AH, error) {
 	return &addressHandle{addr}, nil
 }
 
-func (h *addressHandle) Close() error { return do(verbs.destroyAH, h.addr) }
+func (h *addressHandle) Close() error { return destroy(verbs.destroyAH, h.addr) }
 
 func pathToC(p driver.Path) cAHAttr {
 	return cAHAttr{

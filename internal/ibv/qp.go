@@ -83,7 +83,9 @@ func (q *qp) Modify(a *driver.QPAttr, mask driver.AttrMask) error {
 }
 
 func (q *qp) modify(attr *cQPAttr, mask driver.AttrMask) error {
-	return do(verbs.modifyQP, q.addr, uintptr(unsafe.Pointer(attr)), uintptr(mask))
+	err := do(verbs.modifyQP, q.addr, uintptr(unsafe.Pointer(attr)), uintptr(mask))
+	q.dev.presence.awaitRemoval(err) // whoever stops a queue pair counts on it having stopped
+	return err
 }
 
 const (

@@ -4,7 +4,6 @@ package simcard
 
 import (
 	"encoding/json"
-	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -29,6 +28,7 @@ type functions struct {
 	setLink func(card uint32, state link)
 	forbid  func(card uint32, forbidden bool)
 	hold    func(card uint32, held bool)
+	refuse  func(card uint32, refusing bool)
 	count   func(card uint32, into *Counts)
 }
 
@@ -37,6 +37,7 @@ func attach(t *testing.T, cards []Card) []*Device {
 	purego.RegisterLibFunc(&c.setLink, purego.RTLD_DEFAULT, "simcard_set_link")
 	purego.RegisterLibFunc(&c.forbid, purego.RTLD_DEFAULT, "simcard_forbid")
 	purego.RegisterLibFunc(&c.hold, purego.RTLD_DEFAULT, "simcard_hold_opens")
+	purego.RegisterLibFunc(&c.refuse, purego.RTLD_DEFAULT, "simcard_refuse")
 	purego.RegisterLibFunc(&c.count, purego.RTLD_DEFAULT, "simcard_count")
 	devices := make([]*Device, len(cards))
 	for i, card := range cards {
@@ -79,9 +80,21 @@ func (d *Device) setLink(state link, shown string) {
 // its objects are destroyed, with nothing flushed. Each open device gets the fatal
 // event. Every command then gives EIO, as does a completion channel that is empty.
 func (d *Device) Unplug() {
+	d.BeginUnplug()
 	d.c.setLink(d.index, unplugged)
-	d.check(errors.Join(os.RemoveAll(filepath.Join(sysfsOf(d.dir), verbsFolder(int(d.index)))), os.RemoveAll(d.Sysfs())))
+	d.check(os.RemoveAll(d.Sysfs()))
 }
+
+// BeginUnplug is the first part of Unplug: commands give EIO, but the card works on
+// until the kernel comes to its objects (Linux: core/uverbs_main.c).
+func (d *Device) BeginUnplug() {
+	d.check(os.RemoveAll(filepath.Join(sysfsOf(d.dir), verbsFolder(int(d.index)))))
+	d.Refuse(true)
+}
+
+// Refuse makes commands give EIO while the card stays, as firmware with an internal
+// error does (Linux: mlx5/core/cmd.c).
+func (d *Device) Refuse(refusing bool) { d.c.refuse(d.index, refusing) }
 
 // Forbid changes [Card.Forbidden]. Devices that are already open go on working.
 func (d *Device) Forbid(forbidden bool) { d.c.forbid(d.index, forbidden) }

@@ -24,6 +24,9 @@ type Machine struct {
 	Cards []Card
 
 	NoCopyOnFork bool // as kernels before 5.13, where libibverbs must protect memory from fork
+	// MuteChannels is as Linux 5.7 to 6.3: an unplugged card's channels poll as failed,
+	// and yet read as empty (core/uverbs_main.c).
+	MuteChannels bool
 	// LockedMemory becomes the soft RLIMIT_MEMLOCK, and regions and queues are then
 	// held to that limit, even for root. 0: no limit is enforced.
 	LockedMemory int

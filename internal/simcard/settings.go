@@ -84,7 +84,7 @@ func (m Machine) settings(cards []Card) string {
 		}
 	}
 	write(map[string]any{
-		"copy_on_fork": flag(!m.NoCopyOnFork), "locked_memory": m.LockedMemory,
+		"copy_on_fork": flag(!m.NoCopyOnFork), "mute_channels": flag(m.MuteChannels), "locked_memory": m.LockedMemory,
 		"latency": cmp.Or(m.Latency, 20*time.Microsecond), "spin": flag(m.Spin), "journal": flag(m.journal),
 	})
 	for i, c := range cards {

@@ -96,7 +96,7 @@ void drop_events(int fd, const u32 *times_read) {
 int read_event(struct file *file, void *into, size_t size) {
 	struct event *event = file->events;
 	if (!event)
-		return is_dead(file) ? EIO : EAGAIN;
+		return is_dead(file) && !machine.mute_channels ? EIO : EAGAIN;
 	memcpy(into, &event->description, MIN(size, sizeof event->description));
 	if (event->times_read)
 		++*event->times_read;
@@ -113,8 +113,9 @@ void announce(struct card *card, enum ibv_event_type type, u64 element) {
 
 // The kernel destroys every object and flushes nothing. Channels then give EIO, and each async
 // file one last event (Linux: core/uverbs_main.c, uverbs_std_types_async_fd.c). A dead channel
-// polls as readable here, where the kernel's polls as EPOLLERR.
+// polls as EPOLLERR, as the kernel's does, but to Go's own system calls as readable.
 void disassociate(struct card *card) {
+	card->refusing = true;
 	for (struct file *file = files; file; file = file->next) {
 		if (file->card == card && file->kind == CONTEXT_FILE)
 			free_objects(file);

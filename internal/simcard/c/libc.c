@@ -113,7 +113,7 @@ EXPORT ssize_t write(int fd, const void *buffer, size_t size) {
 	if (!context)
 		return syscall(SYS_write, fd, buffer, size);
 	lock();
-	int error = context->card->link == LINK_UNPLUGGED ? EIO : write_command(context, buffer);
+	int error = context->card->refusing ? EIO : write_command(context, buffer);
 	unlock();
 	return result(error, size);
 }
@@ -127,7 +127,7 @@ EXPORT int ioctl(int fd, unsigned long request, ...) {
 	if (!context)
 		return syscall(SYS_ioctl, fd, request, argument);
 	lock();
-	int error = context->card->link == LINK_UNPLUGGED ? EIO : ioctl_command(context, argument);
+	int error = context->card->refusing ? EIO : ioctl_command(context, argument);
 	unlock();
 	return result(error, 0);
 }
@@ -143,6 +143,23 @@ EXPORT ssize_t read(int fd, void *buffer, size_t size) {
 			return -1;
 	}
 	return syscall(SYS_read, fd, buffer, size);
+}
+
+EXPORT int poll(struct pollfd *fds, nfds_t n, int ms) {
+	struct timespec timeout = {ms / 1000, ms % 1000 * 1000000};
+	int ready = ppoll(fds, n, ms < 0 ? NULL : &timeout, NULL);
+	for (nfds_t i = 0; i < n && ready >= 0; i++) {
+		struct file *channel = file_of_kind(fds[i].fd, CHANNEL_FILE);
+		if (!channel)
+			continue;
+		lock();
+		if (!channel->events && channel->card->link == LINK_UNPLUGGED) {
+			ready += !fds[i].revents;
+			fds[i].revents = POLLERR;
+		}
+		unlock();
+	}
+	return ready;
 }
 
 // A routing socket stands in for RDMA's, so that it can be bound and asked its name.

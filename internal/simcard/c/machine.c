@@ -119,6 +119,12 @@ EXPORT void simcard_set_link(u32 index, enum link link) {
 	ring();
 }
 
+EXPORT void simcard_refuse(u32 index, bool refusing) {
+	lock();
+	machine.cards[index].refusing = refusing;
+	unlock();
+}
+
 EXPORT void simcard_forbid(u32 index, bool forbidden) {
 	lock();
 	machine.cards[index].forbidden = forbidden;

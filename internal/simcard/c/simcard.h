@@ -38,7 +38,7 @@ enum { MAX_CARDS = 32, MAX_GIDS = 64, MAX_PKEYS = 64, MAX_OBJECTS = 1 << 17, MAX
 
 // machine.c. The settings are written by settings.go, and explained by its types.
 
-#define MACHINE_SETTINGS(X) X(copy_on_fork) X(locked_memory) X(latency) X(spin) X(journal)
+#define MACHINE_SETTINGS(X) X(copy_on_fork) X(mute_channels) X(locked_memory) X(latency) X(spin) X(journal)
 #define CARD_SETTINGS(X)                                                                           \
 	X(guid) X(link_layer) X(lid) X(mtu) X(width) X(speed) X(bytes_per_second) X(fabric) X(subnet)  \
 	X(needs_grh) X(forbidden) X(broken_binds) X(broken_window_atomics)                             \
@@ -68,6 +68,7 @@ struct card {
 	u32 index, ngids, npkeys;
 	bool opens_held;
 	enum link link;
+	bool refusing; // commands, though it works on
 	u8 key_variant;
 	u64 busy_until; // with what it has sent, at bytes_per_second
 	struct counts counts;
