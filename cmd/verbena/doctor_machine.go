@@ -110,7 +110,13 @@ func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 			fabric, loops = d.checkFabric(subject, dev, n, attr)
 			checks = append(checks, fabric...)
 		}
-		if pinning.verdict != failed && !slices.ContainsFunc(checks, func(f finding) bool { return f.verdict == failed }) {
+		usable := func() bool {
+			return pinning.verdict != failed && !slices.ContainsFunc(checks, func(f finding) bool { return f.verdict == failed })
+		}
+		if usable() {
+			checks = append(checks, d.tryPort(subject+" trial", name, n)...)
+		}
+		if usable() {
 			d.sound = append(d.sound, soundPort{name, n, attr.ActiveMTU, loops})
 		}
 		findings = append(findings, checks...)

@@ -32,7 +32,10 @@ func TestWindowProofPasses(t *testing.T) {
 	e.cfg.Device = cmp.Or(os.Getenv("VERBENA_TEST_DEVICE"), soft.Name)
 	at, err := e.choosePort(nil)
 	check(t, err)
-	check(t, proveWindows(at))
+	l := &loop{at: at}
+	defer l.close()
+	check(t, l.open())
+	check(t, l.tryWindows())
 	t.Logf("they work; leases use them: %v", at.device.attr.SafeWindows) // scripts/card-report quotes this
 }
 
@@ -55,7 +58,7 @@ func TestLeasesAreWindowsOnlyIfBindsWork(t *testing.T) {
 			if !refused && len(all) == 0 {
 				return
 			}
-			if why, _ := all[0].ContextMap()["error"].(string); !refused || len(all) != 1 || !strings.Contains(why, "step 1, bind") {
+			if why, _ := all[0].ContextMap()["error"].(string); !refused || len(all) != 1 || !strings.Contains(why, "bind: ") {
 				t.Fatalf("the log is %v", all)
 			}
 		})
@@ -69,10 +72,10 @@ func TestWindowsAreTriedAgainAfterAPassingFailure(t *testing.T) {
 	check(t, err)
 	down := at
 	down.number = 9
-	if e.vetWindows(down); at.device.useWindows.Load() {
+	if e.try(down); at.device.hasWindows(false) {
 		t.Fatal("windows that were never tried are in use")
 	}
-	if e.vetWindows(at); !at.device.useWindows.Load() {
+	if e.try(at); !at.device.hasWindows(true) {
 		t.Fatal("windows stayed off")
 	}
 }

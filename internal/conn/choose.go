@@ -15,6 +15,7 @@ import (
 type port struct {
 	device   *Device
 	number   int
+	maxPart  int // 0: no limit of its own
 	gidIndex *int
 	addr     netip.Addr // on iWARP, for the connection manager
 	pkeys    []uint16   // on InfiniBand, those that may be used
@@ -107,6 +108,9 @@ func (e *Env) examine(d *Device, number int, local netip.Addr) (port, error) {
 		return p, fmt.Errorf("it is %v, not active; check its cable and its network interface", attr.State)
 	}
 	if p.pkeys, err = e.partitionsOf(d, number); err != nil {
+		return p, err
+	}
+	if err := p.admit(attr); err != nil {
 		return p, err
 	}
 	gid, err := d.RecommendedGID(number, local)

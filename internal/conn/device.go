@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -23,9 +22,7 @@ type Device struct {
 	eventsDone chan struct{}
 	stopEvents context.CancelFunc
 
-	vetting    sync.Mutex
-	vetted     bool
-	useWindows atomic.Bool // leases are windows
+	trial trial
 	// closingWindow is held for a call that blocks its thread, so that many take only one.
 	closingWindow sync.Mutex
 
@@ -86,7 +83,6 @@ func openDevice(name string) (*Device, error) {
 		Device: dev, info: dev.Info(), attr: dev.Attr(), pd: pd, domain: mem.NewDomain(pd),
 		eventsDone: make(chan struct{}),
 	}
-	d.useWindows.Store(d.attr.SafeWindows)
 	return d, nil
 }
 

@@ -35,7 +35,7 @@ func (c *Conn) makeKey(l *Lease, a mem.Access) (err error) {
 		l.deviceAccess |= rdma.RemoteAtomic
 	}
 	// No window can bind to memory that the device may not write.
-	if c.device.useWindows.Load() && l.token.Len <= maxWindowSize && !l.hold.ReadOnly() {
+	if c.device.hasWindows(a&mem.Atomic != 0) && l.token.Len <= maxWindowSize && !l.hold.ReadOnly() {
 		// Without a parent, a registration may still do: one that only reads pins more kinds of memory.
 		if l.parent, err = l.hold.MR(c.device.domain); err == nil {
 			l.window = c.takeWindow()

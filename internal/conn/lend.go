@@ -70,14 +70,14 @@ func (c *Conn) Lend(ctx context.Context, region mem.Local, a mem.Access, ttl tim
 		return nil, fmt.Errorf("%w: cannot lend with rights %#x; combine mr.Read, mr.Write and mr.Atomic", mem.ErrAccess, uint8(a))
 	case ttl < 0:
 		return nil, fmt.Errorf("%w: the lease's ttl is %v; use a positive one, or 0 for no expiry", mem.ErrOutOfRange, ttl)
-	case a == mem.Atomic && !c.device.attr.Atomics:
+	case a == mem.Atomic && !c.device.hasAtomics():
 		return nil, c.errNoAtomics()
 	}
 	return c.lend(ctx, &Lease{conn: c, ttl: ttl}, region, a)
 }
 
 func (c *Conn) lend(ctx context.Context, l *Lease, region mem.Local, a mem.Access) (*Lease, error) {
-	if !c.device.attr.Atomics {
+	if !c.device.hasAtomics() {
 		a &^= mem.Atomic
 	}
 	writes := a != mem.Read

@@ -139,7 +139,7 @@ func (b *Batch) Submit() *engine.Future { return b.conn.submitAsync(b.ctx, b.req
 func (c *Conn) Atomic(ctx context.Context, op driver.Opcode, word *mem.Remote, compareAdd, swap uint64) (uint64, error) {
 	r := c.newRequest(op)
 	err := ctx.Err()
-	if err == nil && !c.device.attr.Atomics {
+	if err == nil && !c.device.hasAtomics() {
 		err = c.errNoAtomics()
 	}
 	target := segment{len: 8}

@@ -39,15 +39,12 @@ type path struct {
 func (e *Env) openPath(t wire.Transport, s Socket, terms terms) (_ *path, err error) {
 	var at port
 	if t == wire.Verbs {
-		at, err = e.choosePort(s.LocalAddr())
+		at, err = e.chooseTried(s.LocalAddr())
 	} else {
 		at.device, err = e.device(soft.Name)
 	}
 	if err != nil {
 		return nil, err
-	}
-	if t == wire.Verbs {
-		e.vetWindows(at)
 	}
 	c, err := e.newConn(at, terms)
 	if err != nil {

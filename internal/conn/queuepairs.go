@@ -16,12 +16,7 @@ var (
 
 func (c *Conn) openQPs(at port) (err error) {
 	d := at.device
-	c.sq.maxSGE = min(maxSGE, d.attr.MaxSGE)
-	c.sq.maxReadSGE = min(c.sq.maxSGE, max(d.attr.MaxReadSGE, 1))
-	// A queue of reads that is counted in bytes holds the whole send queue only if each has one SGE.
-	if d.info.IWARP || driver.ProviderOf(d.attr.VendorID).MaxPostedReads > 0 {
-		c.sq.maxReadSGE = 1
-	}
+	c.sq.maxSGE, c.sq.maxReadSGE, c.sq.maxPart = min(maxSGE, d.attr.MaxSGE), d.readWidth(), at.partSize()
 	cfg := rdma.QPConfig{
 		SendCQ: c.member.CQ(), RecvCQ: c.member.CQ(),
 		SendDepth: bulkSendDepth, RecvDepth: wire.MaxParts, SendSGE: c.sq.maxSGE, RecvSGE: 1,
@@ -35,14 +30,24 @@ func (c *Conn) openQPs(at port) (err error) {
 		return err
 	}
 	cfg.SendDepth, cfg.RecvDepth = c.sq.depth, credit.Slots
-	for _, cfg.Inline = range inlines {
-		if c.main, err = d.newQueuePair(cfg); err == nil {
-			c.sq.inline = min(cfg.Inline, c.main.Capacity().Inline)
-			return nil
+	if c.main, err = d.newInlining(cfg, inlines...); err != nil {
+		_ = c.bulk.Close()
+		return err
+	}
+	if !d.lacks(inlineData) {
+		c.sq.inline = min(c.main.Capacity().Inline, inlines[0])
+	}
+	return nil
+}
+
+// newInlining makes a queue pair with the first of the inline sizes that the device does not refuse.
+func (d *Device) newInlining(cfg rdma.QPConfig, sizes ...int) (qp queuePair, err error) {
+	for _, cfg.Inline = range sizes {
+		if qp, err = d.newQueuePair(cfg); err == nil {
+			break
 		}
 	}
-	_ = c.bulk.Close()
-	return err
+	return qp, err
 }
 
 func (d *Device) newQueuePair(cfg rdma.QPConfig) (queuePair, error) {

@@ -39,7 +39,7 @@ func (c *Conn) prepareParts(r *request) (copied int, ok bool) {
 		return 0, true
 	}
 	key, err := u.Key(c.device.domain)
-	if err == nil && r.size <= wire.MaxParts*wire.MaxPartSize {
+	if err == nil && r.size <= wire.MaxParts*c.sq.maxPart {
 		if !r.tryCopyOut(u.Bytes()) {
 			return 0, false
 		}
@@ -74,7 +74,7 @@ func (c *Conn) findKeys(r *request) bool {
 func (c *Conn) listParts(r *request, list wire.Parts) (parts int) {
 	var sges [maxSGE]driver.SGE
 	for at := (cursor{}); at.segment < len(r.segments); parts++ {
-		_, n := r.piece(&at, sges[:c.sq.maxSGE], wire.MaxPartSize)
+		_, n := r.piece(&at, sges[:c.sq.maxSGE], c.sq.maxPart)
 		if list != nil {
 			list = list.Append(n)
 		}
@@ -152,7 +152,7 @@ func (c *Conn) postParts() {
 	for c.granted.Len() > 0 && c.partsOut.Len() < bulkSendDepth && c.state < ending {
 		a, count := c.granted.At(0), 0
 		if r := a.request; r != nil {
-			count, _ = r.piece(&r.cursor, c.sq.sges[:c.sq.maxSGE], wire.MaxPartSize)
+			count, _ = r.piece(&r.cursor, c.sq.sges[:c.sq.maxSGE], c.sq.maxPart)
 		}
 		c.postPart(a.request, count)
 		if a.parts--; a.parts == 0 {

@@ -62,6 +62,7 @@ type sendQueue struct {
 	inline      int // the largest request that the device copies while it is posted
 
 	maxSGE, maxReadSGE int
+	maxPart            int // bytes
 
 	staged, nextStaging int
 

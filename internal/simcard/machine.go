@@ -75,6 +75,7 @@ type Card struct {
 	Forbidden           bool // it is listed, but opening its node gives EPERM, and costs libibverbs 5 s
 	BrokenBinds         bool // binding a window fails
 	BrokenWindowAtomics bool // an atomic through a window gets a remote access error
+	SwappedAtomics      bool // it takes the word of an atomic in the other byte order
 
 	guid uint64
 	lid  int

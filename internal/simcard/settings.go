@@ -108,6 +108,7 @@ func (c Card) settings() map[string]any {
 		"width": rates[c.Gbps].width, "speed": rates[c.Gbps].speed, "bytes_per_second": c.BytesPerSecond,
 		"fabric": c.Fabric, "subnet": c.Subnet, "needs_grh": flag(c.NeedsGRH), "forbidden": flag(c.Forbidden),
 		"broken_binds": flag(c.BrokenBinds), "broken_window_atomics": flag(c.BrokenWindowAtomics),
+		"swapped_atomics": flag(c.SwappedAtomics),
 	}
 }
 

@@ -146,11 +146,13 @@ static int access_memory(struct request *r) {
 		copy(&target, 1, r->local, r->nlocal);
 	} else if (is_atomic(r->opcode)) {
 		u64 *word = (u64 *)target.bytes;
-		r->fetched = *word;
+		bool swapped = r->peer->object.card->swapped_atomics;
+		u64 value = r->fetched = swapped ? __builtin_bswap64(*word) : *word;
 		if (r->opcode == MLX5_OPCODE_ATOMIC_FA)
-			*word += r->operand;
-		else if (r->fetched == r->compare)
-			*word = r->operand;
+			value += r->operand;
+		else if (value == r->compare)
+			value = r->operand;
+		*word = swapped ? __builtin_bswap64(value) : value;
 	}
 	return 0;
 }

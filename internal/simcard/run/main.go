@@ -54,7 +54,7 @@ func parseCards(list string) (cards []simcard.Card, err error) {
 		}
 		card := simcard.Card{Profile: simcard.Profiles[i]}
 		if roce {
-			card.Link = simcard.Ethernet
+			card.Link, card.Profile.Node = simcard.Ethernet, simcard.ChannelAdapter // even an iWARP card, which could not connect
 		}
 		cards = append(cards, card)
 	}

@@ -1,0 +1,36 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/verbena-rdma/verbena/internal/conn"
+)
+
+// tryPort shows what the runtime finds when it tries a card before its first connection.
+func (d *doctor) tryPort(subject, device string, port int) (findings []finding) {
+	const cure = "update the card's driver and firmware"
+	found, err := conn.Try(conn.Config{Device: device, Port: port, GIDIndex: d.chosen.GIDIndex, Partition: d.chosen.Partition})
+	if err != nil {
+		return []finding{{failed, subject, err.Error(), ""}}
+	}
+	if found == nil {
+		return nil
+	}
+	var working []string
+	for i, err := range found.Failed {
+		if ability := conn.Ability(i); err != nil {
+			findings = append(findings, finding{warned, subject, fmt.Sprintf("%v do not work (%v), so %s", ability, err, ability.Without()), cure})
+		} else if found.Passed[i] {
+			working = append(working, ability.String())
+		}
+	}
+	if len(working) > 0 {
+		findings = append([]finding{{passed, subject, "these work: " + strings.Join(working, "; "), ""}}, findings...)
+	}
+	if found.Unfinished != nil {
+		findings = append(findings, finding{warned, subject, fmt.Sprintf("unfinished (%v), so leases may be registrations", found.Unfinished),
+			"check that the port can reach its own address, and that ulimit -l leaves room"})
+	}
+	return findings
+}

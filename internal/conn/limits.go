@@ -1,0 +1,53 @@
+package conn
+
+import (
+	"fmt"
+
+	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/wire"
+	"github.com/verbena-rdma/verbena/rdma"
+)
+
+// admit notes the port's limits, or says why its card cannot keep the runtime's promises.
+func (p *port) admit(attr rdma.PortAttr) error {
+	d := p.device
+	// Some drivers report no largest message, and Soft-RoCE does not keep to its own.
+	if attr.MaxMessageSize != 0 && d.attr.VendorID != driver.VendorSoftRoCE {
+		p.maxPart = int(min(attr.MaxMessageSize, wire.MaxPartSize))
+	}
+	for _, limit := range [...]struct {
+		what       string
+		has, needs int
+	}{
+		{"requests in a queue", d.attr.MaxQPDepth, maxSendDepth},
+		{"entries in a completion queue", d.attr.MaxCQDepth, maxSendDepth + credit.Slots + bulkSendDepth + wire.MaxParts},
+		{"reads in flight", min(d.attr.MaxReadsIssued, d.attr.MaxReadsServed), 1},
+		{"bytes in a message", p.partSize(), pieceSize},
+	} {
+		if limit.has < limit.needs {
+			return fmt.Errorf("it allows %d %s, and the runtime needs %d; use another card", limit.has, limit.what, limit.needs)
+		}
+	}
+	if f := d.trial.found.Load(); f != nil {
+		return f.refusal()
+	}
+	return nil
+}
+
+// partSize is the most bytes in one work request of a large message.
+func (p *port) partSize() int {
+	if p.maxPart == 0 {
+		return wire.MaxPartSize
+	}
+	return p.maxPart
+}
+
+// readWidth is how many regions one read may fill.
+func (d *Device) readWidth() int {
+	// A queue of reads that is counted in bytes holds the whole send queue only if each has one SGE.
+	if d.info.IWARP || driver.ProviderOf(d.attr.VendorID).MaxPostedReads > 0 || d.lacks(scatteredReads) {
+		return 1
+	}
+	return max(min(maxSGE, d.attr.MaxSGE, d.attr.MaxReadSGE), 1)
+}
