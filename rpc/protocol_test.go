@@ -127,8 +127,9 @@ func TestRequestBytesNeedCredit(t *testing.T) {
 	raw := f.dialRaw()
 	raw.send(clientHello)
 	raw.send(offer(0, "wait", rpcwire.WindowBytes))
-	raw.send(waitCall(1, 2048), waitCall(2, 2049))
-	if fault := raw.await(rpcwire.Fault); !strings.Contains(string(fault.Data), "call 2 was sent without credit") {
+	raw.send(waitCall(1, 2049)) // which may have got its credit first
+	raw.send(waitCall(2, 2048), offer(3, "wait", rpcwire.WindowBytes-2049))
+	if fault := raw.await(rpcwire.Fault); !strings.Contains(string(fault.Data), "call 3 was sent without credit") {
 		t.Errorf("got the fault %q", fault.Data)
 	}
 }

@@ -194,7 +194,8 @@ func (sc *serverConn) callArrived(f *rpcwire.Frame) error {
 		return fmt.Errorf("call %d offers %s", id, describeSize(f.RequestSize(), sc.out.limit))
 	case sc.job(f.ID) != nil:
 		return fmt.Errorf("call %d is still unanswered", id)
-	case id >= sc.window || int(sc.out.replies.Load()) >= sc.window || charge > 0 && sc.charged >= rpcwire.WindowBytes:
+	// Calls may come in another order than they got credit, so the one that fills the window need not be last.
+	case id >= sc.window || int(sc.out.replies.Load()) >= sc.window || sc.charged+charge >= 2*rpcwire.WindowBytes:
 		return fmt.Errorf("call %d was sent without credit", id)
 	case id >= len(sc.jobs):
 		sc.jobs = append(sc.jobs, make([]*job, id+1-len(sc.jobs))...)
