@@ -120,7 +120,7 @@ func (m *MR) deregister() error {
 	if m.drv == nil {
 		return nil
 	}
-	if err := m.pd.bindings.destroy(&m.windows, noWindows, m.drv); err != nil {
+	if err := m.pd.bindings.destroy(&m.windows, m.drv); err != nil {
 		return err
 	}
 	m.drv, m.len = nil, 0

@@ -288,7 +288,7 @@ func (qp *QP) Close() error {
 	d := qp.pd.dev
 	d.subjects.qps.remove(qp.drv)
 	// mlx5 would leave a window bound to the number, which the next queue pair may get.
-	if err := qp.pd.bindings.destroy(&qp.windows, lastBound, qp.drv); err != nil {
+	if err := qp.pd.bindings.destroy(&qp.windows, qp.drv); err != nil {
 		return d.fail("destroy QP", err)
 	}
 	d.backlog.withdraw(qp.drv)

@@ -136,6 +136,7 @@ func (qp *QP) postChain(reqs []SendRequest) (int, error) {
 	chain, sges := q.reqs[:len(reqs)], q.sges[:0]
 	plain := qp.plainOps()
 	var refused error
+	invalidates := false
 	for i := range reqs {
 		r := &reqs[i]
 		if !plain.has(r.Op) || r.Flags&^plainFlags != 0 || len(r.SGEs) > 1 {
@@ -143,6 +144,7 @@ func (qp *QP) postChain(reqs []SendRequest) (int, error) {
 				chain = chain[:i]
 				break
 			}
+			invalidates = invalidates || r.Op == OpInvalidate
 		}
 		first := len(sges)
 		sges = appendSGEs(sges, r.SGEs)
@@ -162,6 +164,9 @@ func (qp *QP) postChain(reqs []SendRequest) (int, error) {
 		n, err = qp.postAddressed(chain, reqs)
 	} else {
 		n, err = qp.drv.PostSend(chain)
+	}
+	if invalidates {
+		qp.pd.bindings.noteInvalidations(qp, reqs[:n])
 	}
 	if err != nil {
 		return n, err

@@ -136,7 +136,7 @@ func (qp *QP) Reset() error {
 			qp.pd.dev.readAhead() // or an event from before would count for the next failure
 			qp.offSRQ.Store(false)
 		}
-		return qp.pd.bindings.revoke(&qp.windows, lastBound)
+		return qp.pd.bindings.revoke(&qp.windows, stillBound)
 	})
 }
 

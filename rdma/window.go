@@ -16,9 +16,13 @@ type Window struct {
 
 	// These are guarded by pd.bindings.
 	drv     driver.Window // nil once closed
-	closing chan struct{} // set while the driver deallocates it, and closed after
-	last    [2]*anchor    // the queue pair and the region of its last bind
+	busy    chan struct{} // set during inDriver, and closed after
 	anchors map[*anchor]struct{}
+
+	// These are of its last bind, and guarded likewise.
+	last        [2]*anchor // the queue pair and the region
+	through     *QP
+	invalidated bool // a request for that has been posted
 }
 
 // keyTag is the part of a window's key that a bind chooses.
@@ -55,7 +59,7 @@ func (w *Window) NextKey() uint32 {
 	}
 	w.pd.bindings.mu.Lock()
 	defer w.pd.bindings.mu.Unlock()
-	if w.awaitClose(); w.drv == nil {
+	if w.awaitDriver(); w.drv == nil {
 		return 0
 	}
 	key := w.drv.RemoteKey()
@@ -76,29 +80,34 @@ func (w *Window) Close() error {
 	return w.life.close()
 }
 
-// awaitClose gives up the bindings' lock until no deallocation is under way.
-func (w *Window) awaitClose() {
-	for w.closing != nil {
-		done := w.closing
+// awaitDriver gives up the bindings' lock until inDriver has returned.
+func (w *Window) awaitDriver() {
+	for w.busy != nil {
+		done := w.busy
 		w.pd.bindings.mu.Unlock()
 		<-done
 		w.pd.bindings.mu.Lock()
 	}
 }
 
-// deallocate gives up the bindings' lock while it is in the driver. On a card
-// that is a firmware command, which must not hold up the domain's binds.
+// inDriver gives up the bindings' lock for a call, and keeps the window as it is.
+// On a card the call is a firmware command, which must not hold up the domain's binds.
+func (w *Window) inDriver(call func() error) error {
+	w.busy = make(chan struct{})
+	w.pd.bindings.mu.Unlock()
+	err := call()
+	w.pd.bindings.mu.Lock()
+	close(w.busy)
+	w.busy = nil
+	return err
+}
+
 func (w *Window) deallocate() error {
-	if w.awaitClose(); w.drv == nil {
+	if w.awaitDriver(); w.drv == nil {
 		return nil
 	}
-	drv := w.drv
-	w.closing = make(chan struct{})
-	w.pd.bindings.mu.Unlock()
-	err := drv.Close()
-	w.pd.bindings.mu.Lock()
-	close(w.closing)
-	if w.closing = nil; err != nil {
+	delete(w.pd.bindings.byKey, w.drv.RemoteKey()&^keyTag) // first, as another window may get the key
+	if err := w.inDriver(w.drv.Close); err != nil {
 		return err
 	}
 	w.drv = nil
@@ -124,7 +133,7 @@ func (qp *QP) postBind(r *SendRequest) error {
 	defer m.mu.Unlock()
 	qp.pd.bindings.mu.Lock()
 	defer qp.pd.bindings.mu.Unlock()
-	w.awaitClose()
+	w.awaitDriver()
 	switch {
 	case w.drv == nil:
 		return explain(ErrClosed, "the window")
@@ -144,9 +153,7 @@ func (qp *QP) postBind(r *SendRequest) error {
 	if _, err := qp.drv.PostSend(q.reqs); err != nil {
 		return err
 	}
-	qp.windows.attach(w)
-	m.windows.attach(w)
-	w.last = [2]*anchor{&qp.windows, &m.windows}
+	qp.pd.bindings.noteBind(w, qp, m)
 	return nil
 }
 

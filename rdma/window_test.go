@@ -214,3 +214,58 @@ func TestBindMistakesAreNotPosted(t *testing.T) {
 		refused(t, l.try(l.binding(rdma.RemoteRead)), rdma.ErrClosed, "window")
 	})
 }
+
+// moveOn gives the lender a new region and a new connection.
+func (l *lender) moveOn() {
+	l.end, l.borrower = l.withQP(rdma.QPConfig{}), l.borrower.withQP(rdma.QPConfig{})
+	l.mr = l.register(l.buf, rdma.LocalWrite|rdma.WindowBind)
+	connect(l.borrower, l.end)
+}
+
+func TestWindowIsFreedWithWhatItIsBoundTo(t *testing.T) {
+	for state, prepare := range map[string]func(l *lender){
+		"bound": func(*lender) {},
+		"after a flushed invalidation": func(l *lender) {
+			ok(l.t, l.qp.Fail())
+			l.post(rdma.SendRequest{Op: rdma.OpInvalidate, RemoteKey: l.key})
+			if l.strict() { // rxe may never flush it
+				l.failed(l.next(), rdma.Flushed)
+			}
+		},
+		"after a refused bind": func(l *lender) {
+			l.moveOn()
+			l.failed(l.run(l.binding(rdma.RemoteRead)), rdma.BindError)
+		},
+	} {
+		for name, release := range map[string]func(e *end) error{
+			"region closed":       func(e *end) error { return e.mr.Close() },
+			"region reregistered": func(e *end) error { return e.mr.Reregister(e.buf, rdma.WindowBind) },
+			"queue pair closed":   func(e *end) error { return e.qp.Close() },
+			"queue pair reset":    func(e *end) error { return e.qp.Reset() },
+		} {
+			t.Run(state+", "+name, func(t *testing.T) {
+				withWindow(t, func(l *lender) {
+					was := l.end
+					prepare(l)
+					ok(t, release(was))
+					l.cq = own(l.dev.NewCQ(rdma.CQConfig{}))(t)
+					l.moveOn()
+					l.bind(rdma.RemoteWrite)
+					l.borrower.do(l.through(rdma.OpWrite, 0, 8))
+				})
+			})
+		}
+	}
+}
+
+func TestIdleWindowKeepsItsNextKeyWhenItsOldRegionCloses(t *testing.T) {
+	withWindow(t, func(l *lender) {
+		l.invalidate()
+		old := l.mr
+		l.mr = l.register(l.buf, rdma.LocalWrite|rdma.WindowBind)
+		bind := l.binding(rdma.RemoteWrite)
+		ok(t, old.Close())
+		equal(t, "the next key", l.window.NextKey(), bind.RemoteKey)
+		l.do(bind)
+	})
+}
