@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"syscall"
 
 	"github.com/verbena-rdma/verbena/internal/settings"
 	"github.com/verbena-rdma/verbena/rdma"
@@ -83,7 +84,11 @@ func (d *doctor) findDevices(only string) (names []string) {
 func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 	dev, err := rdma.Open(name)
 	if err != nil {
-		return []finding{{failed, name + " permissions", err.Error(), "do as that says, or name another card in " + settings.DeviceVariable}}
+		cure := "let this user read and write /dev/infiniband/* (rdma-core's udev rules do), and give a container those files"
+		if errors.Is(err, syscall.EPERM) {
+			cure = "have the job or the container granted this card, or name another in " + settings.DeviceVariable
+		}
+		return []finding{{failed, name + " permissions", err.Error(), cure}}
 	}
 	defer dev.Close()
 	pinning := checkPinning(dev)

@@ -32,7 +32,7 @@ func TestCardToolsExplainEachPort(t *testing.T) {
 	simcard.Run(t, machine, func(cards []*simcard.Device) {
 		verbena(t, "devices -v").Want(0, "partitions: 0x7fff 0x8001\n", "cgroup forbids")
 		verbena(t, "doctor").Want(0, `ok +mlx5_0 port 1 partition: 0x7fff \(limited\), 0x8001`, "warn +mlx5_1 port 1 partition: .*only full members",
-			"warn +mlx5_2 permissions: .*cgroup", "warn +efa_0 port 1: .*no reliable connections", "works here over verbs mlx5_0:1, shm")
+			"warn +mlx5_2 permissions: .*cgroup.*\n +cure: have the job", "warn +efa_0 port 1: .*no reliable connections", "works here over verbs mlx5_0:1, shm")
 		if opens := cards[2].Counts().Opens; opens != 2 {
 			t.Errorf("two commands tried the forbidden node %d times", opens)
 		}
