@@ -190,7 +190,7 @@ func (c *core) gather(ctx context.Context, r *request, regions []mr.LocalMemoryR
 }
 
 func (c *core) land(r *request, u *mem.Use) (key uint32, err error) {
-	m, err := c.domain.Register(u.Bytes(), rdma.LocalWrite|rdma.RemoteWrite)
+	m, err := c.domain.Register(u.Bytes(), rdma.LocalWrite|rdma.RemoteWrite|rdma.RelaxedOrdering)
 	if err == nil {
 		r.landings = append(r.landings, m)
 	}

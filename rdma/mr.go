@@ -23,8 +23,14 @@ const (
 	RemoteAtomic
 	WindowBind
 
+	// RelaxedOrdering lets a card's writes to a region pass each other on PCIe, which some
+	// machines need to reach full speed. A completion still proves that earlier bytes are
+	// there, but of two writes to the same bytes either may win, and a flag in memory says
+	// nothing of its neighbours. A device that lacks it ignores it. It was not run on a card.
+	RelaxedOrdering Access = 1 << 20
+
 	remoteAccess = RemoteWrite | RemoteRead | RemoteAtomic
-	allAccess    = LocalWrite | remoteAccess | WindowBind
+	allAccess    = LocalWrite | remoteAccess | WindowBind | RelaxedOrdering
 )
 
 // MR is a registered memory region. Peers and SGEs name its bytes by address.

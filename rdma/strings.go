@@ -31,7 +31,7 @@ func namesOf[T ~uint8 | ~uint32](v T, names ...string) string {
 }
 
 func (a Access) String() string {
-	return namesOf(a, "LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", "WindowBind")
+	return namesOf(a, []string{"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", "WindowBind", 20: "RelaxedOrdering"}...)
 }
 
 func (f SendFlags) String() string { return namesOf(f, "Fence", "Signaled", "Solicited", "Inline") }

@@ -48,7 +48,7 @@ func TestConstantsAreTheDriversAndHaveNames(t *testing.T) {
 	})
 	matches(t, map[Access]driver.Access{
 		LocalWrite: driver.LocalWrite, RemoteWrite: driver.RemoteWrite, RemoteRead: driver.RemoteRead,
-		RemoteAtomic: driver.RemoteAtomic, WindowBind: driver.WindowBind,
+		RemoteAtomic: driver.RemoteAtomic, WindowBind: driver.WindowBind, RelaxedOrdering: driver.RelaxedOrdering,
 	})
 	matches(t, map[EventType]driver.EventType{
 		EventCQError: driver.EventCQError, EventQPFatal: driver.EventQPFatal, EventQPRequestError: driver.EventQPRequestError,
@@ -91,6 +91,8 @@ func TestConstantsAreTheDriversAndHaveNames(t *testing.T) {
 
 func TestText(t *testing.T) {
 	for want, got := range map[string]string{
+		"LocalWrite|RelaxedOrdering": (LocalWrite | RelaxedOrdering).String(),
+
 		"none": Access(0).String(), "LocalWrite|RemoteRead|0x100": (LocalWrite | RemoteRead | 0x100).String(),
 		"WithImm|WithInvalidate": (WithImm | WithInvalidate).String(),
 		"Status(200)":            Status(200).String(), "PortState(0)": PortState(0).String(), "RTS": StateRTS.String(),

@@ -161,7 +161,7 @@ func (e *Env) retire(d *Device) {
 // registerLanding opens exactly buf to the answer of one iWARP read, which
 // arrives as a write by the peer.
 func (d *Device) registerLanding(buf []byte) (*rdma.MR, error) {
-	const access = rdma.LocalWrite | rdma.RemoteWrite
+	const access = rdma.LocalWrite | rdma.RemoteWrite | rdma.RelaxedOrdering // the read has a completion
 	var m *rdma.MR
 	d.mu.Lock()
 	if n := len(d.spareMRs); n > 0 {

@@ -91,6 +91,8 @@ const (
 	RemoteRead
 	RemoteAtomic
 	WindowBind
+
+	RelaxedOrdering Access = 1 << 20 // of a region; a device that lacks it ignores it
 )
 
 // EventType is ibv_event_type.

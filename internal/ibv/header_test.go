@@ -122,8 +122,8 @@ var constants = [][]string{
 		driver.PortDown, driver.PortInit, driver.PortArmed, driver.PortActive, driver.PortActiveDefer),
 	values("IBV_LINK_LAYER_", "UNSPECIFIED INFINIBAND ETHERNET", driver.LinkUnspecified, driver.LinkInfiniBand, driver.LinkEthernet),
 	values("IBV_GID_TYPE_", "IB ROCE_V1 ROCE_V2", driver.GIDInfiniBand, driver.GIDRoCEv1, driver.GIDRoCEv2),
-	values("IBV_ACCESS_", "LOCAL_WRITE REMOTE_WRITE REMOTE_READ REMOTE_ATOMIC MW_BIND",
-		driver.LocalWrite, driver.RemoteWrite, driver.RemoteRead, driver.RemoteAtomic, driver.WindowBind),
+	values("IBV_ACCESS_", "LOCAL_WRITE REMOTE_WRITE REMOTE_READ REMOTE_ATOMIC MW_BIND RELAXED_ORDERING",
+		driver.LocalWrite, driver.RemoteWrite, driver.RemoteRead, driver.RemoteAtomic, driver.WindowBind, driver.RelaxedOrdering),
 	values("IBV_EVENT_", "CQ_ERR QP_FATAL QP_REQ_ERR QP_ACCESS_ERR COMM_EST SQ_DRAINED PATH_MIG PATH_MIG_ERR DEVICE_FATAL "+
 		"PORT_ACTIVE PORT_ERR LID_CHANGE PKEY_CHANGE SM_CHANGE SRQ_ERR SRQ_LIMIT_REACHED QP_LAST_WQE_REACHED CLIENT_REREGISTER GID_CHANGE",
 		driver.EventCQError, driver.EventQPFatal, driver.EventQPRequestError, driver.EventQPAccessError, driver.EventEstablished,

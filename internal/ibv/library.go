@@ -113,6 +113,7 @@ var verbs struct {
 	createChannel, destroyChannel, getCQEvent, ackCQEvents                uintptr
 	createCQ, destroyCQ, createSRQ, modifySRQ, destroySRQ                 uintptr
 	createQP, modifyQP, queryQP, destroyQP, qpToQPEx                      uintptr
+	dontFork, doFork, regMROptional                                       uintptr
 
 	forgiveEIO uintptr // a bool
 }
@@ -132,6 +133,8 @@ var libibverbs = library{
 		{"ibv_get_async_event", &verbs.getAsyncEvent},
 		{"ibv_ack_async_event", &verbs.ackAsyncEvent},
 		{"ibv_fork_init", &verbs.forkInit},
+		{"ibv_dontfork_range", &verbs.dontFork},
+		{"ibv_dofork_range", &verbs.doFork},
 		{"ibv_alloc_pd", &verbs.allocPD},
 		{"ibv_dealloc_pd", &verbs.deallocPD},
 		{"ibv_reg_mr", &verbs.regMR},
@@ -157,6 +160,7 @@ var libibverbs = library{
 		{"_ibv_query_gid_table", &verbs.queryGIDTable},
 		{"ibv_is_fork_initialized", &verbs.isForkInitialized},
 		{"verbs_allow_disassociate_destroy", &verbs.forgiveEIO},
+		{"ibv_reg_mr_iova2", &verbs.regMROptional},
 		{"ibv_qp_to_qp_ex", &verbs.qpToQPEx},
 	},
 }
@@ -165,16 +169,7 @@ var loadVerbs = untilSuccess(func() error {
 	if err := errors.Join(loadLibc(), libibverbs.load()); err != nil {
 		return err
 	}
-	if verbs.isForkInitialized != 0 && cInt(call(verbs.isForkInitialized)) == forkUnneeded {
-		return nil
-	}
-	// Without a descriptor the library cannot ask the kernel, and there is no undoing this.
-	if err := checkSpare(); err != nil {
-		return err
-	}
-	// Otherwise it fails only if other code in the process has already registered
-	// memory, which is no reason to refuse the device.
-	return explainShortage(status(call(verbs.forkInit)))
+	return initFork()
 })
 
 // Load loads libibverbs unless it is loaded, and reports why kernel devices cannot be used now.

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/nofork"
 )
 
 type pd struct {
@@ -15,6 +16,7 @@ type pd struct {
 }
 
 func (d *device) NewPD() (driver.PD, error) {
+	nofork.Decide(forkKeeper)
 	addr, err := create(verbs.allocPD, d.addr)
 	if err != nil {
 		return nil, err
@@ -30,7 +32,24 @@ type region struct {
 }
 
 func (p *pd) Register(buf []byte, access driver.Access) (driver.MR, error) {
-	addr, errno := tryPooled(verbs.regMR, p.addr, uintptr(unsafe.Pointer(unsafe.SliceData(buf))), uintptr(len(buf)), uintptr(access))
+	start, n := uintptr(unsafe.Pointer(unsafe.SliceData(buf))), uintptr(len(buf))
+	if forkKeeper != nil {
+		return p.registerKept(start, n, access)
+	}
+	return p.register(start, n, access)
+}
+
+// register asks for relaxed ordering only where it can be had. The library drops the
+// flag for a kernel that is too old, but some drivers refuse it, as mana did before Linux 6.10.
+func (p *pd) register(start, n uintptr, access driver.Access) (driver.MR, error) {
+	strict := access &^ driver.RelaxedOrdering
+	addr, errno := uintptr(0), syscall.EOPNOTSUPP
+	if access != strict && verbs.regMROptional != 0 {
+		addr, errno = tryPooled(verbs.regMROptional, p.addr, start, n, start, uintptr(access))
+	}
+	if addr == 0 && (errno == syscall.EOPNOTSUPP || errno == syscall.EINVAL) {
+		addr, errno = tryPooled(verbs.regMR, p.addr, start, n, uintptr(strict))
+	}
 	if addr == 0 {
 		return nil, errno
 	}

@@ -3,6 +3,8 @@ package mem
 import (
 	"math/bits"
 	"sync"
+
+	"github.com/verbena-rdma/verbena/internal/nofork"
 )
 
 // addresses keeps the mappings of released slabs for every allocator of the
@@ -22,7 +24,9 @@ func orderOf(n int) int { return bits.Len(uint(max(n, minGrowth) - 1)) }
 func (p *addressPool) take(n int, huge bool) (mapping []byte, err error) {
 	if mapping = p.pop(orderOf(n)); mapping != nil {
 		discard(mapping) // a stale slice may have written to it
-	} else if mapping, err = reserve(1 << orderOf(n)); err != nil {
+	} else if mapping, err = reserve(1 << orderOf(n)); err == nil {
+		nofork.Enclose(mapping) // for good, as it is never unmapped
+	} else {
 		return nil, err
 	}
 	if !huge {

@@ -5,6 +5,7 @@ import (
 	"runtime"
 
 	"github.com/verbena-rdma/verbena/internal/guard"
+	"github.com/verbena-rdma/verbena/internal/nofork"
 )
 
 // ErrGone is the error of a request whose memory faulted.
@@ -13,9 +14,20 @@ var ErrGone = fmt.Errorf("%w: %w", ErrAccess, guard.ErrFault)
 // buffer is memory that belongs to the caller of Register.
 type buffer struct {
 	segment
-	pinner  *runtime.Pinner
+	grip    *grip
 	cleanup runtime.Cleanup
 	err     error // of its deregistration; under the block's lock
+}
+
+// grip is what a buffer holds of the caller's memory, apart from registrations.
+type grip struct {
+	pinner runtime.Pinner
+	pages  *nofork.Range
+}
+
+func (g *grip) release() {
+	g.pages.Release()
+	g.pinner.Unpin()
 }
 
 // Register makes a region of buf, which is the caller's again once the region
@@ -33,10 +45,11 @@ func (a *Allocator) Register(buf []byte) (Local, error) {
 		return Local{}, err
 	}
 	buf = buf[:len(buf):len(buf)]
-	f := &buffer{segment: segment{data: buf, readOnly: !canWrite}, pinner: new(runtime.Pinner)}
-	f.pinner.Pin(&buf[0])
+	f := &buffer{segment: segment{data: buf, readOnly: !canWrite}, grip: new(grip)}
+	f.grip.pinner.Pin(&buf[0])
+	f.grip.pages = nofork.Enclose(buf)
 	// A Pinner that is collected while it pins ends the process, and a region may just be dropped.
-	f.cleanup = runtime.AddCleanup(f, (*runtime.Pinner).Unpin, f.pinner)
+	f.cleanup = runtime.AddCleanup(f, (*grip).release, f.grip)
 
 	b := &block{data: buf, segment: &f.segment, buffer: f, class: classBuffer, home: &a.caches[0]}
 	r := newLocal(b, len(buf))
@@ -71,7 +84,7 @@ func (b *block) returnBuffer(gen uint64) {
 	f := b.buffer
 	finish := func() {
 		f.cleanup.Stop()
-		f.pinner.Unpin()
+		f.grip.release()
 		b.recycle(gen)
 	}
 	if !f.everRegistered.Load() {

@@ -25,12 +25,35 @@ type Domain struct {
 	limit  func() int  // on the locked memory of the process
 	closed atomic.Bool
 
+	// ordered, if it is set, holds the parents of windows that a peer may write through.
+	ordered *Domain
+
 	mu   sync.Mutex
 	pins map[*pin]struct{}
 }
 
 // NewDomain registers memory in pd, which stays the caller's.
+//
+// Memory that a peer can write keeps strict PCIe order: its Write succeeds with no
+// completion at this end, and a later one to the same bytes must not pass it. All
+// else is relaxed, since it is looked at only after a completion, which passes nothing.
+// Nothing says that a window is strict over a relaxed parent, so such parents are
+// registrations of their own; or, if pages pinned twice would count against a limit,
+// all stay strict. None of this was run on a card.
 func NewDomain(pd *rdma.PD) *Domain {
+	d := strictDomain(pd)
+	switch {
+	case !d.locks:
+	case d.access&rdma.WindowBind == 0:
+		d.access |= rdma.RelaxedOrdering
+	case d.limit() == unlimited:
+		d.access |= rdma.RelaxedOrdering
+		d.ordered = strictDomain(pd)
+	}
+	return d
+}
+
+func strictDomain(pd *rdma.PD) *Domain {
 	d := &Domain{pd: pd, id: lastDomainID.Add(1), access: rdma.LocalWrite, limit: noLockLimit, pins: map[*pin]struct{}{}}
 	if pd.Device().Attr().SafeWindows {
 		d.access |= rdma.WindowBind
@@ -56,6 +79,9 @@ func (d *Domain) RegisterLease(buf []byte, a rdma.Access) (*rdma.MR, error) {
 func (d *Domain) register(buf []byte, a rdma.Access, keep, limit int) (*rdma.MR, error) {
 	if d.closed.Load() {
 		return nil, errDomainClosed
+	}
+	if a&(rdma.RemoteWrite|rdma.RemoteAtomic|rdma.WindowBind) == 0 {
+		a |= rdma.RelaxedOrdering
 	}
 	start := uint64(address(buf))
 	n := extent{start, start + uint64(len(buf))}.pinnedSize()
@@ -89,6 +115,9 @@ func (d *Domain) Close() error {
 	var errs []error
 	for _, p := range d.snapshot() {
 		errs = append(errs, p.close())
+	}
+	if d.ordered != nil {
+		errs = append(errs, d.ordered.Close())
 	}
 	return errors.Join(errs...)
 }

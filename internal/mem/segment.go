@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // segment is memory of which a device registers all or parts: a slab, or a caller's buffer.
@@ -139,7 +141,7 @@ func (s *segment) register(d *Domain, e extent, unit int) (*pin, error) {
 	}
 	access := d.access
 	if s.readOnly {
-		access = 0 // the kernel pins for writing even for WindowBind
+		access &= rdma.RelaxedOrdering // the kernel pins for writing even for WindowBind
 	}
 	p := &pin{extent: s.choose(d, e, unit), domain: d, segment: s}
 	r := s.runOf(p.extent)

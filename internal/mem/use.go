@@ -213,7 +213,11 @@ func (u *Use) ReadOnly() bool { return u.region.b != nil && u.region.b.readOnly(
 // MR is a registration in d that covers the bytes, made on first use. It belongs
 // to d and is valid until End. It is nil if there are no bytes. It is for a lease,
 // which may last, so where locked memory is scarce it pins no more than it must.
+// If u writes, it is strictly ordered, and u can then have no Key.
 func (u *Use) MR(d *Domain) (*rdma.MR, error) {
+	if u.writes && d.ordered != nil {
+		d = d.ordered
+	}
 	if err := u.findPin(d, true); err != nil || u.pin == nil {
 		return nil, err
 	}

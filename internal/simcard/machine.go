@@ -73,6 +73,7 @@ type Card struct {
 	GlobalTrafficClass int
 
 	Forbidden           bool // it is listed, but opening its node gives EPERM, and costs libibverbs 5 s
+	RefusesRelaxed      bool // a relaxed registration gives EINVAL (Linux before 6.10: hw/mana/mr.c)
 	BrokenBinds         bool // binding a window fails
 	BrokenWindowAtomics bool // an atomic through a window gets a remote access error
 	SwappedAtomics      bool // it takes the word of an atomic in the other byte order

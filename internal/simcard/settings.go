@@ -107,7 +107,8 @@ func (c Card) settings() map[string]any {
 		"guid": c.guid, "lid": c.lid, "link_layer": c.Link % Unspecified, "mtu": bits.Len(uint(c.MTU) / 256),
 		"width": rates[c.Gbps].width, "speed": rates[c.Gbps].speed, "bytes_per_second": c.BytesPerSecond,
 		"fabric": c.Fabric, "subnet": c.Subnet, "needs_grh": flag(c.NeedsGRH), "forbidden": flag(c.Forbidden),
-		"broken_binds": flag(c.BrokenBinds), "broken_window_atomics": flag(c.BrokenWindowAtomics),
+		"refuses_relaxed": flag(c.RefusesRelaxed),
+		"broken_binds":    flag(c.BrokenBinds), "broken_window_atomics": flag(c.BrokenWindowAtomics),
 		"swapped_atomics": flag(c.SwappedAtomics),
 	}
 }

@@ -124,6 +124,7 @@ func needsLocalWrite(a driver.Access) bool { return a&(driver.RemoteWrite|driver
 var RefuseRegions atomic.Pointer[func(buf []byte) bool]
 
 func (pd *domain) Register(buf []byte, access driver.Access) (driver.MR, error) {
+	access &^= driver.RelaxedOrdering
 	switch refuses := RefuseRegions.Load(); {
 	case refuses != nil && (*refuses)(buf):
 		return nil, syscall.EFAULT

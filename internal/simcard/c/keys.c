@@ -31,6 +31,8 @@ int register_region(struct command *c) {
 	bool written = access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
 	if (!pd || !in->length || (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) && !(access & IBV_ACCESS_LOCAL_WRITE)))
 		return EINVAL;
+	if (access & IBV_ACCESS_RELAXED_ORDERING && c->context->card->refuses_relaxed)
+		return EINVAL;
 	if (access & IBV_ACCESS_ON_DEMAND)
 		return EOPNOTSUPP;
 	u64 first_page = in->start / PAGE * PAGE, extent = in->start + in->length - first_page;

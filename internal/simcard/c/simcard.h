@@ -41,7 +41,7 @@ enum { MAX_CARDS = 32, MAX_GIDS = 64, MAX_PKEYS = 64, MAX_OBJECTS = 1 << 17, MAX
 #define MACHINE_SETTINGS(X) X(copy_on_fork) X(mute_channels) X(locked_memory) X(latency) X(spin) X(journal)
 #define CARD_SETTINGS(X)                                                                           \
 	X(guid) X(link_layer) X(lid) X(mtu) X(width) X(speed) X(bytes_per_second) X(fabric) X(subnet)  \
-	X(needs_grh) X(forbidden) X(broken_binds) X(broken_window_atomics)                             \
+	X(needs_grh) X(forbidden) X(refuses_relaxed) X(broken_binds) X(broken_window_atomics)                             \
 	X(vendor) X(part) X(iwarp) X(services) X(opcodes) X(window_caps) X(has_alloc_mw) X(atomics)    \
 	X(max_srq) X(max_depth) X(max_cqe) X(max_sge) X(max_read_sge) X(max_reads) X(max_message)      \
 	X(max_inline) X(inline_grant) X(ignores_inline) X(drops_read_sges) X(read_queue) X(posts_only_in_rts) \
