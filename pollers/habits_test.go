@@ -29,5 +29,9 @@ func TestCardOfAzureTakesAnyReadAndNothingInline(t *testing.T) {
 		cards[0].Up()
 		r.wantBytes(read, len(data))
 		r.wantData(data, dst...)
+
+		r.check(a.QP().Fail())
+		r.wantFailure(a.Send(r.ctx))
+		r.wantFailure(a.Recv(r.ctx))
 	})
 }

@@ -33,7 +33,7 @@ func held(t *testing.T) [2]int {
 func everything(t *testing.T) []io.Closer {
 	t.Helper()
 	a, b := openEnd(t, deviceName), openEnd(t, peerName)
-	srq := own(b.pd.NewSRQ(rdma.SRQConfig{}))(t)
+	srq := b.srq(rdma.SRQConfig{})
 	a, b = a.withQP(rdma.QPConfig{}), b.withQP(rdma.QPConfig{SRQ: srq})
 	connect(a, b)
 	all := []io.Closer{srq}
@@ -50,7 +50,7 @@ func everything(t *testing.T) []io.Closer {
 		l.bind(rdma.RemoteRead)
 		all = append(all, l.window, l.mr)
 	}
-	if !a.iWARP() {
+	if offers(t, rdma.UD) {
 		ud := a.withQP(rdma.QPConfig{Type: rdma.UD})
 		ok(t, ud.qp.Connect(rdma.Endpoint{}))
 		to := ud.towards(ud.qp.Endpoint())
@@ -123,17 +123,20 @@ func errorOf[T any](_ T, err error) error { return err }
 
 func TestClosedObjectsRefuseUse(t *testing.T) {
 	e := openEnd(t, deviceName).withQP(rdma.QPConfig{})
-	srq, openCQ := own(e.pd.NewSRQ(rdma.SRQConfig{}))(t), own(e.dev.NewCQ(rdma.CQConfig{}))(t)
+	srq, openCQ := e.srq(rdma.SRQConfig{}), own(e.dev.NewCQ(rdma.CQConfig{}))(t)
 	ok(t, errors.Join(e.cq.Close(), e.ch.Close(), srq.Close()))
 	uses := []error{
 		errorOf(e.pd.NewQP(rdma.QPConfig{SendCQ: e.cq})), errorOf(e.pd.NewQP(rdma.QPConfig{SendCQ: openCQ, RecvCQ: e.cq})),
-		errorOf(e.pd.NewQP(rdma.QPConfig{SendCQ: openCQ, SRQ: srq})), errorOf(e.dev.NewCQ(rdma.CQConfig{Channel: e.ch})),
+		errorOf(e.dev.NewCQ(rdma.CQConfig{Channel: e.ch})),
+	}
+	if srq != nil {
+		uses = append(uses, errorOf(e.pd.NewQP(rdma.QPConfig{SendCQ: openCQ, SRQ: srq})), srq.SetLimit(1), errorOf(srq.PostRecv([]rdma.RecvRequest{{}})))
 	}
 	ok(t, errors.Join(e.dev.Close(), e.pd.Close(), e.qp.Close(), e.mr.Close()))
 	uses = append(uses,
 		errorOf(e.dev.NewPD()), errorOf(e.dev.NewChannel()), errorOf(e.dev.Port(1)), errorOf(e.dev.GIDs(1)),
 		errorOf(e.pd.Register(e.buf, 0)), errorOf(e.pd.NewWindow()), errorOf(e.pd.NewAH(rdma.Path{})), errorOf(e.mr.SGE(0, 1)),
-		errorOf(e.cq.Poll(nil)), e.cq.Arm(), errorOf(e.ch.Drain()), srq.SetLimit(1), errorOf(srq.PostRecv([]rdma.RecvRequest{{}})),
+		errorOf(e.cq.Poll(nil)), e.cq.Arm(), errorOf(e.ch.Drain()),
 		e.try(message(nil)), errorOf(e.qp.PostRecv([]rdma.RecvRequest{{}})), e.qp.Fail(), errorOf(e.qp.Query()),
 	)
 	for _, err := range uses {

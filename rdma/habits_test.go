@@ -84,6 +84,10 @@ func TestCardOfAzureIsRefusedLikeAnyOther(t *testing.T) {
 		refused(t, err, syscall.ENOMEM, "the queue is full")
 		equal(t, "the reads that fit", n, 64)
 		ok(t, a.qp.Fail())
-		refused(t, a.try(b.access(rdma.OpRead, 0, a.sges(0, 8))), syscall.EINVAL)
+		for _, err := range []error{a.try(b.access(rdma.OpRead, 0, a.sges(0, 8))), errorOf(a.qp.PostRecv([]rdma.RecvRequest{{}}))} {
+			if failure, _ := errors.AsType[*rdma.CompletionError](err); failure == nil || failure.Status != rdma.Flushed {
+				t.Errorf("a post to a failed queue pair gave %v", err)
+			}
+		}
 	})
 }

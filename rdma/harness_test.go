@@ -227,12 +227,33 @@ func (e *end) strict() bool {
 func offers(t *testing.T, kind rdma.QPType) bool {
 	t.Helper()
 	e := openEnd(t, deviceName)
-	if kind == rdma.RC || kind == rdma.DC && e.dev.Attr().DC || kind != rdma.DC && !e.iWARP() {
+	if kind == rdma.RC || kind == rdma.DC && e.dev.Attr().DC || kind != rdma.DC && e.fullFeatured() && !e.iWARP() {
 		return true
 	}
-	_, err := e.pd.NewQP(rdma.QPConfig{Type: kind, SendCQ: e.cq})
+	qp, err := e.pd.NewQP(rdma.QPConfig{Type: kind, SendCQ: e.cq})
+	if err == nil && kind != rdma.DC && !e.iWARP() {
+		ok(t, qp.Close())
+		return true
+	}
 	refused(t, err, errors.ErrUnsupported)
 	return false
+}
+
+// fullFeatured is false on a card that may lack a service, SRQs or inline data.
+func (e *end) fullFeatured() bool {
+	return e.dev.Info().Software || !e.strict() || e.dev.Attr().VendorID == driver.VendorMellanox
+}
+
+func (e *end) habits() driver.Provider { return driver.ProviderOf(e.dev.Attr().VendorID) }
+
+// srq returns nil on a card that has none, and checks its refusal.
+func (e *end) srq(cfg rdma.SRQConfig) *rdma.SRQ {
+	e.t.Helper()
+	if e.fullFeatured() || e.dev.Attr().MaxSRQ > 0 {
+		return own(e.pd.NewSRQ(cfg))(e.t)
+	}
+	refused(e.t, errorOf(e.pd.NewSRQ(cfg)), errors.ErrUnsupported)
+	return nil
 }
 
 func (e *end) sges(offsetsAndLengths ...int) []rdma.SGE {

@@ -112,7 +112,7 @@ func TestSolicitedArming(t *testing.T) {
 	ok(t, b.cq.ArmSolicited())
 	a.do(message(nil))
 	b.received(1, 0)
-	if b.strict() || !b.iWARP() {
+	if !b.habits().NoSolicitedEvents {
 		b.notWoken()
 	}
 	a.do(rdma.SendRequest{Op: rdma.OpSend, Flags: rdma.Solicited})
@@ -200,7 +200,10 @@ func TestWaitersEndOneByOne(t *testing.T) {
 
 func TestSRQServesManyQPs(t *testing.T) {
 	client, server := openEnd(t, deviceName), openEnd(t, peerName)
-	srq := own(server.pd.NewSRQ(rdma.SRQConfig{Depth: 8}))(t)
+	srq := server.srq(rdma.SRQConfig{Depth: 8})
+	if srq == nil {
+		return
+	}
 	for id := range 4 {
 		_, err := srq.PostRecv([]rdma.RecvRequest{{ID: uint64(id), SGEs: server.sges(id*8, 8)}})
 		ok(t, err)

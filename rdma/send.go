@@ -79,6 +79,8 @@ func (qp *QP) limitReads(n int) {
 // PostSend posts requests in order and returns how many it posted. Those stay
 // live even if there is an error, which is about the next one; it matches ENOMEM
 // if the queue is full. On mana, 128 reads fill it, or fewer with several SGEs each.
+// Some cards do not flush what is posted to a failed queue pair, but refuse it: the
+// error then wraps a [*CompletionError], as does that of [QP.PostRecv].
 //
 // It keeps neither reqs nor what they point to, and allocates nothing. The bytes
 // that a request names are the device's until its completion, or a later one,
@@ -110,6 +112,9 @@ var errQueueFull = explain(syscall.ENOMEM, "the queue is full until a completion
 func explainPost(err error, posted, total int) error {
 	if errors.Is(err, syscall.ENOMEM) {
 		return errQueueFull
+	}
+	if qpn, failed := errors.AsType[driver.QPFailed](err); failed {
+		err = &CompletionError{Status: Flushed, QPN: uint32(qpn)}
 	}
 	if total > 1 {
 		return explain(err, "request %d of %d", posted, total)

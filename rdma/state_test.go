@@ -169,7 +169,7 @@ func TestFailFlushesEverything(t *testing.T) {
 	}
 	ok(t, a.qp.Fail())
 	ok(t, a.qp.Fail())
-	if a.strict() { // the emulations may sit on a request that comes this late
+	if a.strict() && a.fullFeatured() { // the emulations may sit on a request that comes this late, and some cards refuse it
 		a.expect(20, nil)
 		a.post(rdma.SendRequest{ID: 21, Op: rdma.OpSend})
 		want[20], want[21] = true, true
@@ -212,7 +212,7 @@ func TestBadConfigNamesTheField(t *testing.T) {
 	limits := e.dev.Attr()
 	for word, cfg := range map[string]rdma.QPConfig{
 		"Type 9": {Type: 9}, "SendDepth is -1": {SendDepth: -1}, "RecvDepth": {RecvDepth: limits.MaxQPDepth + 1},
-		"SendSGE": {SendSGE: limits.MaxSGE + 1}, "RecvSGE": {RecvSGE: -1}, "Inline": {Inline: 1 << 20},
+		"SendSGE": {SendSGE: limits.MaxSGE + 1}, "RecvSGE": {RecvSGE: -1}, "Inline is -1": {Inline: -1},
 		"no port 9": {Port: 9}, "GID index -1": {GIDIndex: new(-1)}, "GID index 200": {GIDIndex: new(200)},
 		"MTU is 100": {MTU: 100}, "ServiceLevel": {ServiceLevel: 16}, "same Device": {RecvCQ: other.cq},
 	} {
@@ -228,7 +228,9 @@ func TestBadConfigNamesTheField(t *testing.T) {
 		_, err = e.dev.NewCQ(cfg)
 		refused(t, err, syscall.EINVAL, word)
 	}
-	_, err = e.pd.NewSRQ(rdma.SRQConfig{Depth: -1})
-	refused(t, err, syscall.EINVAL, "Depth")
+	if e.fullFeatured() {
+		refused(t, errorOf(e.pd.NewSRQ(rdma.SRQConfig{Depth: -1})), syscall.EINVAL, "Depth")
+		refused(t, errorOf(e.pd.NewQP(rdma.QPConfig{SendCQ: e.cq, Inline: 1 << 20})), syscall.EINVAL, "Inline")
+	}
 	refused(t, own(e.dev.NewCQ(rdma.CQConfig{}))(t).Arm(), syscall.EINVAL, "Channel")
 }

@@ -134,8 +134,12 @@ func TestImmediates(t *testing.T) {
 
 func TestInlineCopiesDuringThePost(t *testing.T) {
 	a, b := pair(t, rdma.QPConfig{Inline: 48, SendSGE: 2})
-	want := slices.Clone(fill(a.buf[:48], 5))
-	r := rdma.SendRequest{Op: rdma.OpSend, SGEs: a.sges(0, 40, 40, 8), Flags: rdma.Inline}
+	n := 48
+	if !a.fullFeatured() {
+		n = min(n, a.qp.Capacity().Inline)
+	}
+	want := slices.Clone(fill(a.buf[:n], 5))
+	r := rdma.SendRequest{Op: rdma.OpSend, SGEs: a.sges(0, n/2, n/2, n-n/2), Flags: rdma.Inline}
 	if a.iWARP() { // which has no way to stall the send
 		b.expect(1, b.sges(0, 48))
 	}
@@ -144,8 +148,8 @@ func TestInlineCopiesDuringThePost(t *testing.T) {
 	if !a.iWARP() {
 		b.expect(1, b.sges(0, 48))
 	}
-	b.received(1, 48)
-	sameBytes(t, b.buf[:48], want)
+	b.received(1, n)
+	sameBytes(t, b.buf[:n], want)
 
 	r.SGEs = a.sges(0, a.qp.Capacity().Inline+1)
 	refused(t, a.try(r), syscall.EINVAL, "Inline of")
@@ -166,8 +170,12 @@ func TestFenceWaitsForARead(t *testing.T) {
 }
 
 func TestManyReadsInFlight(t *testing.T) {
-	const n = 200
-	a, b := pair(t, rdma.QPConfig{SendDepth: n + 1})
+	const most = 200
+	a, b := pair(t, rdma.QPConfig{SendDepth: most + 1})
+	n := most
+	if limit := a.habits().MaxPostedReads; limit > 0 {
+		n = limit - 1 // settle adds one
+	}
 	fill(b.buf[:n*64], 7)
 	for i := range n {
 		a.post(b.access(rdma.OpRead, i*64, a.sges(i*64, 64)))

@@ -22,6 +22,12 @@ type Provider struct {
 // ProviderOf recognises a kernel device by its vendor ID.
 func ProviderOf(vendorID uint32) Provider { return providers[vendorID] }
 
+// QPFailed is the error of a post that a provider refused because the queue pair
+// with this number had failed. Most take the request, and flush it.
+type QPFailed uint32
+
+func (QPFailed) Error() string { return "the queue pair has failed" }
+
 const asGranted = math.MaxInt32
 
 // hfi1 and qib need no entry: they ignore the inline flag, and the kernel transmits in a post.

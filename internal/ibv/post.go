@@ -96,7 +96,7 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 		noteBinds(wrs[:n])
 	}
 	if err != nil && n < len(reqs) {
-		err = q.explainRefusal(&reqs[n], err)
+		err = q.explainRefusal(err, reqs[n].Op == driver.OpRead)
 	}
 	return n, err
 }

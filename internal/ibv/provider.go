@@ -26,11 +26,14 @@ func (d *device) recognise() error {
 	return nil
 }
 
-// explainRefusal gives a full queue of reads the errno of any other full queue.
-// mana has EINVAL for that, and for a read otherwise only outside RTS.
-func (q *qp) explainRefusal(r *driver.SendRequest, err error) error {
-	if q.dev.habits.MaxPostedReads > 0 && r.Op == driver.OpRead && errors.Is(err, syscall.EINVAL) &&
-		driver.QPState(at[cQP](q.addr).state) == driver.StateRTS {
+// explainRefusal finds what lies behind the bare errno of a refused post.
+func (q *qp) explainRefusal(err error, isRead bool) error {
+	state := driver.QPState(at[cQP](q.addr).state)
+	switch {
+	case errors.Is(err, syscall.ENOMEM):
+	case state == driver.StateError: // as on mana, erdma and cxgb4
+		return driver.QPFailed(q.Number())
+	case state == driver.StateRTS && isRead && q.dev.habits.MaxPostedReads > 0: // mana has no other reason
 		return syscall.ENOMEM
 	}
 	return err

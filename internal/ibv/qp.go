@@ -115,7 +115,11 @@ func (q *qp) Query() (driver.QPAttr, error) {
 }
 
 func (q *qp) PostRecv(reqs []driver.RecvRequest) (int, error) {
-	return q.recvs.postAll(q.dev, q.dev.c.ops.postRecv, q.addr, reqs)
+	n, err := q.recvs.postAll(q.dev, q.dev.c.ops.postRecv, q.addr, reqs)
+	if err != nil && n < len(reqs) {
+		err = q.explainRefusal(err, false)
+	}
+	return n, err
 }
 
 func (q *qp) Close() error {

@@ -29,7 +29,7 @@ type Profile struct {
 
 	DropsReadSGEs  bool // a read fills one region, however many it has, and says nothing
 	ReadQueue      int  // bytes for unanswered reads, of which a read takes 32, or 64 with two or three regions; past it, EINVAL
-	PostsOnlyInRTS bool // a send gets EINVAL once the program has moved the queue pair to any other state
+	PostsOnlyInRTS bool // a send gets EINVAL once the program has moved the queue pair to any other state, and a receive once it has failed it
 	NoSolicitedArm bool // arming a CQ for solicited messages gets -EOPNOTSUPP
 
 	AssumesSGE     Opcodes // these use their first SGE even if they have none

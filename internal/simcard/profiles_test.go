@@ -122,7 +122,7 @@ func TestCardOfAzureHoldsFewReads(t *testing.T) {
 		}
 		gives(t, "an atomic", a.try(a.on(b, driver.OpFetchAdd, 8)), syscall.EINVAL)
 		check(a.move(driver.StateError, driver.AttrState))
-		gives(t, "a post to be flushed", a.try(a.on(b, driver.OpWrite, 8)), syscall.EINVAL)
+		gives(t, "a post to be flushed", a.try(a.on(b, driver.OpWrite, 8)), driver.QPFailed(a.qp.Number()))
 	})
 }
 

@@ -68,10 +68,12 @@ static int post_send_as_other(struct ibv_qp *qp, struct ibv_send_wr *wr, struct 
 	return rung(0);
 }
 
-static int post_recv_assuming_sge(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
+static int post_recv_as_other(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
+	const struct card *card = card_of(qp->context);
+	bool refused = card->posts_only_in_rts && (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR);
 	for (; wr; wr = wr->next) {
-		struct ibv_recv_wr one = {.wr_id = wr->wr_id, .sg_list = wr->sg_list, .num_sge = wr->num_sge ? wr->num_sge : 1};
-		int error = real.post_recv(qp, &one, &(struct ibv_recv_wr *){NULL});
+		struct ibv_recv_wr one = {.wr_id = wr->wr_id, .sg_list = wr->sg_list, .num_sge = wr->num_sge ? wr->num_sge : (int)card->assumes_recv_sge};
+		int error = refused ? EINVAL : real.post_recv(qp, &one, &(struct ibv_recv_wr *){NULL});
 		if (error) {
 			*bad = wr;
 			return rung(error);
@@ -115,10 +117,10 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device) {
 		ops->post_srq_recv = post_srq_recv;
 		ops->req_notify_cq = arm;
 	}
-	if (!is_mlx5(card))
+	if (!is_mlx5(card)) {
 		ops->post_send = post_send_as_other;
-	if (card->assumes_recv_sge)
-		ops->post_recv = post_recv_assuming_sge;
+		ops->post_recv = post_recv_as_other;
+	}
 	if (card->no_solicited_arm)
 		ops->req_notify_cq = arm_unless_solicited;
 	if (!card->has_alloc_mw)
