@@ -223,6 +223,10 @@ func (l *lender) moveOn() {
 }
 
 func TestWindowIsFreedWithWhatItIsBoundTo(t *testing.T) {
+	withWindow(t, func(*lender) { freeWindowInEveryWay(t) })
+}
+
+func freeWindowInEveryWay(t *testing.T) {
 	for state, prepare := range map[string]func(l *lender){
 		"bound": func(*lender) {},
 		"after a flushed invalidation": func(l *lender) {

@@ -160,6 +160,15 @@ func TestCardUnpluggedUnderLoad(t *testing.T) {
 }
 
 func TestCardThatIsBeingUnpluggedKeepsItsMemory(t *testing.T) {
+	wantMemoryKept(t, (*simcard.Device).BeginUnplug)
+}
+
+func TestCardThatRefusesToStopKeepsItsMemory(t *testing.T) {
+	wantMemoryKept(t, func(d *simcard.Device) { d.Refuse(true) })
+}
+
+// wantMemoryKept ends a connection while its card fails commands and works on.
+func wantMemoryKept(t *testing.T, failCommands func(*simcard.Device)) {
 	simcard.Run(t, simcard.Machine{}, func(cards []*simcard.Device) {
 		h, ctx := newHost(t, pollers.Adaptive), testenv.Context(t)
 		near, far := testenv.Sockets(t, "tcp", "127.0.0.1:0")
@@ -173,7 +182,7 @@ func TestCardThatIsBeingUnpluggedKeepsItsMemory(t *testing.T) {
 		cards[0].Stall()
 		read := a.ReadAsync(ctx, remote, landing)
 
-		cards[0].BeginUnplug()
+		failCommands(cards[0])
 		testenv.Check(t, errors.Join(near.Close(), lent.Free(), landing.Free()))
 		select {
 		case <-read.Done():

@@ -235,8 +235,8 @@ func (c *Conn) teardown() {
 		_ = w.Close()
 	}
 	c.iwarp.disconnect()
-	_ = c.main.Close()
-	_ = c.bulk.Close()
+	c.destroy(c.main)
+	c.destroy(c.bulk)
 	c.iwarp.close()
 	if c.link != nil {
 		_ = c.link.Close()
@@ -254,6 +254,22 @@ func (c *Conn) teardown() {
 		l.destroyKey()
 	}
 	c.settle(leases)
+}
+
+// destroy asks until the device agrees or is gone, since until then it may use
+// the memory of the queue pair's requests.
+func (c *Conn) destroy(qp queuePair) {
+	const firstPause, longestPause = 10 * time.Millisecond, time.Second
+	for pause := firstPause; ; pause = min(2*pause, longestPause) {
+		err := qp.Close()
+		if err == nil {
+			return
+		}
+		if pause == firstPause {
+			c.env.cfg.Log.Error("a connection cannot end until its device lets go; reset the device if this lasts", zap.Error(err))
+		}
+		time.Sleep(pause)
+	}
 }
 
 // hangUp does not let TLS wait long to say goodbye to a peer that is not reading.
