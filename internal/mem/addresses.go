@@ -25,7 +25,7 @@ func (p *addressPool) take(n int, huge bool) (mapping []byte, err error) {
 	if mapping = p.pop(orderOf(n)); mapping != nil {
 		discard(mapping) // a stale slice may have written to it
 	} else if mapping, err = reserve(1 << orderOf(n)); err == nil {
-		nofork.Enclose(mapping) // for good, as it is never unmapped
+		nofork.Enclose(address(mapping), len(mapping)) // for good, as it is never unmapped
 	} else {
 		return nil, err
 	}

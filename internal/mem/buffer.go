@@ -47,7 +47,7 @@ func (a *Allocator) Register(buf []byte) (Local, error) {
 	buf = buf[:len(buf):len(buf)]
 	f := &buffer{segment: segment{data: buf, readOnly: !canWrite}, grip: new(grip)}
 	f.grip.pinner.Pin(&buf[0])
-	f.grip.pages = nofork.Enclose(buf)
+	f.grip.pages = nofork.Enclose(address(buf), len(buf))
 	// A Pinner that is collected while it pins ends the process, and a region may just be dropped.
 	f.cleanup = runtime.AddCleanup(f, (*grip).release, f.grip)
 

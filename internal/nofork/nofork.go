@@ -11,7 +11,6 @@ package nofork
 import (
 	"os"
 	"sync"
-	"unsafe"
 )
 
 // Keeper keeps n bytes from children, until the function that it returns is called.
@@ -48,11 +47,11 @@ type Range struct {
 	release  func()
 }
 
-// Enclose takes only the pages that lie wholly in buf, since a child may need what
+// Enclose takes only the pages that lie wholly in the n bytes, since a child may need what
 // shares the others. They must stay mapped until Release. The result may be nil.
-func Enclose(buf []byte) *Range {
-	mask, first := uintptr(os.Getpagesize()-1), uintptr(unsafe.Pointer(unsafe.SliceData(buf)))
-	start, end := (first+mask)&^mask, (first+uintptr(len(buf)))&^mask
+func Enclose(first uintptr, n int) *Range {
+	mask := uintptr(os.Getpagesize() - 1)
+	start, end := (first+mask)&^mask, (first+uintptr(n))&^mask
 	if start >= end {
 		return nil
 	}
