@@ -56,6 +56,9 @@ var registered index[*MR, struct{}]
 
 // Register opens buf, which may be heap or mapped memory, to the device until
 // the region is closed. The caller must not unmap it before then.
+//
+// Before Linux 5.13 a forked child lacks buf's pages, and each region that touches
+// no other takes two of vm.max_map_count: there, prefer a few large ones.
 func (pd *PD) Register(buf []byte, a Access) (*MR, error) {
 	const op = "register memory"
 	if pd.isZero() {
@@ -209,7 +212,8 @@ func (m *MR) SGE(off, n int) (SGE, error) {
 // Close revokes the region's keys and the windows bound to it, and gives the
 // memory back to the caller. A request that has yet to use it fails. One that has
 // ended must still be polled, or its queue pair closed, before the memory is
-// reused: mlx5 copies a small message into place during the poll.
+// reused: mlx5 copies a small message into place during the poll. On a device that
+// is being unplugged, Close waits until the kernel has stopped it, and succeeds.
 func (m *MR) Close() error {
 	if m.isZero() {
 		return nil

@@ -22,7 +22,7 @@ import (
 //  4. The card leaves /sys/class/infiniband.
 //
 // So EIO does not yet mean that memory is safe, nor does the fatal event, which
-// before Linux 5.8 comes ahead of step 3. Firmware can also answer EIO, without step 1.
+// older kernels raise ahead of step 3. Firmware can also answer EIO, without step 1.
 
 // presence follows an open device through those steps.
 type presence struct {
