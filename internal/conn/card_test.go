@@ -114,3 +114,16 @@ func TestAckTimeoutFollowsThePace(t *testing.T) {
 		}
 	}
 }
+
+func TestTrialThatIsRepeatedForgetsNoFailure(t *testing.T) {
+	e := newEnv(t, time.Hour)
+	e.cfg.Device = soft.Name
+	at, err := e.choosePort(nil)
+	check(t, err)
+	cutShort := &Findings{Unfinished: errNotBegun}
+	cutShort.Failed[atomics] = os.ErrInvalid
+	at.device.trial.found.Store(cutShort)
+	if e.try(at); at.device.hasAtomics() || !at.device.hasWindows(false) {
+		t.Fatalf("it found %+v", at.device.trial.found.Load())
+	}
+}

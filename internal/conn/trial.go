@@ -117,20 +117,27 @@ func (e *Env) try(at port) {
 	d.trial.mu.Lock()
 	defer d.trial.mu.Unlock()
 	if f := d.trial.found.Load(); f == nil || errors.Is(f.Unfinished, errNotBegun) {
-		f = tryAll(at)
+		f = tryRest(at, f)
 		f.warn(e.cfg.Log.With(zap.String("device", d.info.Name)))
 		d.trial.found.Store(f)
 	}
 }
 
-func tryAll(at port) *Findings {
+// tryRest keeps what an earlier trial found, if there was one.
+func tryRest(at port, earlier *Findings) *Findings {
 	f, l := new(Findings), &loop{at: at}
+	if earlier != nil {
+		f.Passed, f.Failed = earlier.Passed, earlier.Failed
+	}
 	if keys, _ := at.device.PKeys(at.number); len(keys) > 0 && !slices.ContainsFunc(keys, pkey.Full) {
 		f.Unfinished = errors.New("a limited member of its partitions cannot reach itself")
 		return f
 	}
 	defer l.close()
 	for a := range abilityCount {
+		if f.Passed[a] || f.Failed[a] != nil {
+			continue
+		}
 		if a == windows && !at.device.attr.SafeWindows || a == windowAtomics && (!f.Passed[atomics] || !f.Passed[windows]) {
 			continue
 		}
