@@ -99,7 +99,10 @@ func (c *Conn) pullArrived(f *wire.Frame) error {
 		return fmt.Errorf("it pulled message %d, which was not asked for", f.ID)
 	}
 	r := c.asks.At(i).request
-	c.supplying = supplying{heard: c.supplying.heard + 1}
+	if earlier := c.supplying.message; earlier != nil {
+		c.stopSupplying(earlier)
+	}
+	c.supplying.heard++
 	if r == nil {
 		return nil // our Abort crossed it
 	}

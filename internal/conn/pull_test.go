@@ -84,3 +84,12 @@ func TestSendBytesCancelledAfterItsLastPieceRunsToItsEnd(t *testing.T) {
 	m.until("the message counts as sent", func() bool { return m.conn.env.Stats().Sends == 1 })
 	check(t, m.conn.Err())
 }
+
+func TestMessageThatWasPulledIsCopiedFromItsStart(t *testing.T) {
+	m := newMock(t, newEnv(t, time.Hour))
+	m.ask(2)
+	m.send(wire.Frame{Kind: wire.Pull, Size: largeSize, End: largeSize}, wire.Frame{Kind: wire.Pull, ID: 1}, wire.Frame{Kind: wire.Grant, Verdict: wire.Copy})
+	for got := 0; got < largeSize; {
+		got += len(m.expect(wire.Chunk).Data)
+	}
+}

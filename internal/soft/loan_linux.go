@@ -58,7 +58,7 @@ func (s *shared) lendable() uint32 {
 	if s.lent-s.link.freed.Load() == ring.Loans {
 		return 0
 	}
-	return min(packet.MaxPayload, ring.MaxLoan)
+	return ring.MaxLoan
 }
 
 func (s *shared) lend(h *packet.Header, src span, q *queuePair) uint64 {

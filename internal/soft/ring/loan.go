@@ -4,13 +4,15 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
 // Loans is how many loans an end may have open.
 const Loans = 8
 
-// MaxLoan is the size of the largest loan.
-const MaxLoan = 256 << 10
+// MaxLoan is the size of the largest loan, which is the payload of one packet.
+const MaxLoan = packet.MaxPayload
 
 // Loan is a word that settles whether the peer copied some private memory
 // before its owner took it back. Its methods are safe for concurrent use.
