@@ -42,19 +42,25 @@ func (s *stream) read(ctx context.Context, p []byte) (int, error) {
 	if s.readErr != nil {
 		return 0, s.readErr
 	}
-	if len(s.unread) == 0 && s.parted < s.partedSize {
-		if err := s.holdPart(ctx); err != nil {
-			return 0, err
+	// A message may be withdrawn after it has shown its size, so each try starts afresh.
+	for into := p; len(s.unread) == 0; {
+		if s.parted < s.partedSize {
+			if err := s.holdPart(ctx); err != nil {
+				return 0, err
+			}
+			continue
 		}
-	} else if len(s.unread) == 0 {
-		n, err := s.conn.RecvInto(ctx, p)
+		n, err := s.conn.RecvInto(ctx, into)
 		switch {
 		case errors.Is(err, io.ErrShortBuffer):
-			err = s.hold(ctx, n)
-		case err == nil && n == 0:
+			into, err = s.makeRoom(ctx, n)
+		case err != nil:
+		case n == 0:
 			s.readErr, err = io.EOF, io.EOF
-		case err == nil:
+		case &into[0] == &p[0]:
 			return n, nil
+		default:
+			s.unread = into[:n]
 		}
 		if err != nil {
 			return 0, err
@@ -85,28 +91,23 @@ func (s *stream) readPreamble(ctx context.Context) error {
 	return nil
 }
 
-// hold receives a message that is larger than the caller's buffer. A large one is
-// in a region already, and taking that saves a copy.
-func (s *stream) hold(ctx context.Context, size int) (err error) {
+// makeRoom returns where to receive a message that is larger than the caller's
+// buffer. A large one is in a region already, and taking that saves a copy.
+func (s *stream) makeRoom(ctx context.Context, size int) (into []byte, err error) {
 	if size > maxPiece {
 		s.readErr = fmt.Errorf("stream: the peer sent a message of %d bytes, and the format allows %d", size, maxPiece)
-		return s.readErr
+		return nil, s.readErr
 	}
-	if size > maxSmall {
-		if s.region, err = s.conn.Recv(ctx); !errors.Is(err, mr.ErrNoMemory) {
-			s.unread = s.region.Bytes()
-			return err
-		}
+	if size <= wire.MaxEager {
+		return s.spillFor(size), nil
 	}
-	if size > wire.MaxEager {
-		s.parted, s.partedSize = 0, size
-		return s.holdPart(ctx)
+	if s.region, err = s.conn.Recv(ctx); errors.Is(err, mr.ErrNoMemory) {
+		s.parted, s.partedSize, err = 0, size, nil
 	}
-	n, err := s.conn.RecvInto(ctx, s.spillFor(size))
-	if err == nil {
-		s.unread = s.spill[:n]
+	if s.unread = s.region.Bytes(); len(s.unread) == 0 {
+		s.dropUnread()
 	}
-	return err
+	return nil, err
 }
 
 // holdPart receives some more of a large message for which MaxMemory has no room.

@@ -36,7 +36,8 @@ var errNilConn = errors.New("stream: New needs a connection, not nil")
 // it closes c. Leases, reads and writes may still use c.
 //
 // Close waits for the peer's runtime to have every byte that was written, but only
-// while they are moving. Otherwise it returns nil, and delivery goes on behind it:
+// while a message of them gets there every 200 ms. Otherwise, as on a slow link or
+// with a stopped peer, it returns nil, and delivery goes on behind it:
 // [runtime.Runtime.Close] waits for that and reports a failure, so call it before
 // the process exits. CloseWrite() error, which it has too, never blocks: the peer reads
 // [io.EOF] after those bytes, and may go on writing.
