@@ -32,9 +32,13 @@ type replyBudget struct {
 	heap  *mem.Allocator
 	share int64
 	used  atomic.Int64
+	// promised is what the running handlers of methods with large replies will need.
+	promised atomic.Int64
 }
 
 func (b *replyBudget) spent() bool { return b.used.Load() >= b.share }
+
+func (b *replyBudget) spokenFor() bool { return b.used.Load()+b.promised.Load() >= b.share }
 
 func (b *replyBudget) alloc(n int) (store, bool) {
 	if b.used.Add(int64(n)) <= b.share {

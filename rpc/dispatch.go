@@ -133,7 +133,7 @@ func (sc *serverConn) ready() *job {
 func (sc *serverConn) begin(j *job) *job {
 	j.link.leave()
 	j.stage = running
-	sc.pacing.expect(j)
+	sc.book(j)
 	sc.releaseSmall(j)
 	return j
 }
@@ -146,7 +146,7 @@ func (sc *serverConn) putBack(j *job) bool {
 		sc.mu.Unlock()
 		return false
 	}
-	sc.pacing.forget(j)
+	sc.unbook(j)
 	sc.enqueue(j)
 	sc.mu.Unlock()
 	sc.workers.release(sc)

@@ -51,7 +51,7 @@ func BytesHeld(s *Server) (n int) {
 			n += requests.used
 			requests.mu.Unlock()
 		}
-		n += int(b.replies.used.Load())
+		n += int(b.replies.used.Load() + b.replies.promised.Load())
 	}
 	return n
 }

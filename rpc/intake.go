@@ -147,7 +147,10 @@ func (sc *serverConn) pieceArrived(f *rpcwire.Frame) error {
 		return fmt.Errorf("call %d has %d bytes, not %d", f.ID, j.size, f.Total)
 	}
 	j.got += copy(j.request.bytes[j.got:], f.Data)
-	if j.since = now(); j.got == j.size {
+	if j.got == j.size || len(f.Data) >= sc.out.maxMessage()/2 { // a trickle is no progress
+		j.since = now()
+	}
+	if j.got == j.size {
 		sc.enqueue(j)
 	}
 	return nil
@@ -182,6 +185,10 @@ func (sc *serverConn) useOwnMemory(c *claimant) {
 	}
 }
 
+func (sc *serverConn) peerTimeout() time.Duration {
+	return (*conn.Conn)(sc.conn).Env().Config().PeerTimeout
+}
+
 // feed is c's turn at its budget. It reports whether that ended a request's wait.
 func (sc *serverConn) feed(c *claimant, s shortage) bool {
 	sc.mu.Lock()
@@ -193,7 +200,7 @@ func (sc *serverConn) feed(c *claimant, s shortage) bool {
 	if !s.ours && j.unfit == 0 {
 		j.unfit = now()
 	}
-	switch timeout := (*conn.Conn)(sc.conn).Env().Config().PeerTimeout; {
+	switch timeout := sc.peerTimeout(); {
 	case sc.findMemory(j, true):
 		sc.askFor(j)
 	case !s.ours && now()-j.unfit >= timeout || (now()-max(j.since, s.since))/standstillTimeouts >= max(timeout, stallTime):
@@ -221,7 +228,7 @@ func (sc *serverConn) reclaim(c *claimant) {
 		if c.give(&j.request); j.size <= rpcwire.Small {
 			sc.deferSmall(j)
 		} else {
-			j.stage, j.patience = parked, 2*j.patience+stallTime
+			j.stage, j.patience = parked, min(2*j.patience+stallTime, sc.peerTimeout())
 			sc.intake.parked.push(&j.link, j)
 		}
 	}

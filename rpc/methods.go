@@ -98,6 +98,8 @@ func (m *method) note(took time.Duration, replySize int) {
 	}
 }
 
+func (m *method) tried() bool { return m.largest.Load() >= 0 }
+
 func (m *method) expectedReply() int {
 	if largest := m.largest.Load(); largest >= 0 {
 		return int(largest)

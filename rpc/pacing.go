@@ -14,9 +14,11 @@ const (
 // may be waiting for: while the client keeps up, each period lets more start.
 type pacing struct {
 	queue    list[job]
-	expected int    // the replies of those that started in this period
-	period   uint64 // its number
-	eased    int    // how many in a row have held calls back from a client that kept up
+	expected int           // the replies of those that started in this period
+	period   uint64        // its number
+	eased    int           // how many in a row have held calls back from a client that kept up
+	promised int           // this connection's part of the reply budget's
+	moved    time.Duration // when a handler with a promise last started alone, or returned
 	timer    *time.Timer
 	timing   bool
 }
@@ -40,7 +42,7 @@ func (sc *serverConn) backedUp() bool {
 func (sc *serverConn) nextPaced() *job {
 	p := &sc.pacing
 	j := p.queue.front()
-	if j == nil || sc.out.unsent()+p.expected < sc.unsentLimit()*(1+p.eased) {
+	if j == nil || sc.out.unsent()+p.expected < sc.unsentLimit()*(1+p.eased) && sc.mayPromise(j) {
 		return j
 	}
 	switch {
@@ -52,6 +54,15 @@ func (sc *serverConn) nextPaced() *job {
 	}
 	p.timing = true
 	return nil
+}
+
+// mayPromise keeps slow handlers with large replies within the budget. Those that
+// run may be waiting for the rest, so each stallTime with none returning lets four
+// times as many run.
+func (sc *serverConn) mayPromise(j *job) bool {
+	const mostStalls = 10
+	p := &sc.pacing
+	return !j.method.tried() || !sc.budget.replies.spokenFor() || p.promised < maxCopied<<(2*min((now()-p.moved)/stallTime, mostStalls))
 }
 
 func (sc *serverConn) nextPeriod() {
@@ -68,15 +79,29 @@ func (sc *serverConn) nextPeriod() {
 	}
 }
 
-// expect books the reply of a job that starts.
-func (p *pacing) expect(j *job) {
+// book notes the reply that a job that starts is expected to make.
+func (sc *serverConn) book(j *job) {
+	p := &sc.pacing
 	j.expected, j.period = j.method.expectedReply(), p.period
 	p.expected += j.expected
+	if j.expected == 0 || !j.method.tried() {
+		return
+	}
+	if p.promised == 0 {
+		p.moved = now()
+	}
+	j.promised = j.expected
+	p.promised += j.promised
+	sc.budget.replies.promised.Add(int64(j.promised))
 }
 
-// forget undoes expect.
-func (p *pacing) forget(j *job) {
+func (sc *serverConn) unbook(j *job) {
+	p := &sc.pacing
 	if j.period == p.period {
 		p.expected -= j.expected
+	}
+	if j.promised > 0 {
+		sc.budget.replies.promised.Add(-int64(j.promised))
+		p.promised, p.moved, j.promised = p.promised-j.promised, now(), 0
 	}
 }

@@ -20,7 +20,7 @@ func (j *job) newScratch() []byte {
 
 // handled queues the reply of a job that has run. It needs the connection's lock.
 func (sc *serverConn) handled(j *job, reply *rpcwire.Frame) {
-	sc.pacing.forget(j)
+	sc.unbook(j)
 	if sc.cause != nil || reply.Status != rpcwire.OK || sc.out.takesWhole(reply) {
 		sc.answer(j, reply)
 		return
@@ -61,4 +61,6 @@ func (sc *serverConn) replySent(id uint16) {
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
 	sc.finish(sc.jobs[id])
+	sc.unpark() // the whole reply counted as unsent until now
+	sc.startQueuedLocked()
 }
