@@ -50,7 +50,7 @@ func everything(t *testing.T) []io.Closer {
 		l.bind(rdma.RemoteRead)
 		all = append(all, l.window, l.mr)
 	}
-	if offers(t, rdma.UD) {
+	if a.offers(rdma.UD) {
 		ud := a.withQP(rdma.QPConfig{Type: rdma.UD})
 		ok(t, ud.qp.Connect(rdma.Endpoint{}))
 		to := ud.towards(ud.qp.Endpoint())

@@ -14,7 +14,7 @@ func TestDataPathMakesNoGarbage(t *testing.T) {
 	a, b := pair(t, rdma.QPConfig{SendSGE: 2})
 	var ah *rdma.AH
 	var ud *end
-	if offers(t, rdma.UD) {
+	if a.offers(rdma.UD) {
 		ud = a.withQP(rdma.QPConfig{Type: rdma.UD})
 		ok(t, ud.qp.Connect(rdma.Endpoint{}))
 		ah = ud.towards(ud.qp.Endpoint()).AH

@@ -226,7 +226,12 @@ func (e *end) strict() bool {
 // offers reports whether the device has a service, and checks its refusal if not.
 func offers(t *testing.T, kind rdma.QPType) bool {
 	t.Helper()
-	e := openEnd(t, deviceName)
+	return openEnd(t, deviceName).offers(kind)
+}
+
+func (e *end) offers(kind rdma.QPType) bool {
+	t := e.t
+	t.Helper()
 	if kind == rdma.RC || kind == rdma.DC && e.dev.Attr().DC || kind != rdma.DC && e.fullFeatured() && !e.iWARP() {
 		return true
 	}
