@@ -174,6 +174,12 @@ func (c *core) gather(ctx context.Context, r *request, regions []mr.LocalMemoryR
 		if local.Len() == 0 {
 			continue
 		}
+		if local.MayFault() {
+			r.work.Flags &^= rdma.Inline // the provider would copy it in C, where a fault is fatal
+			if err := local.CheckMapped(); err != nil {
+				return err
+			}
+		}
 		s := segment{addr: local.Addr(), len: local.Len()}
 		if land {
 			s.key, err = c.land(r, u)

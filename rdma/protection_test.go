@@ -148,7 +148,7 @@ func TestReceiveIntoAClosedRegion(t *testing.T) {
 
 func TestRegisterRefusesMistakes(t *testing.T) {
 	e := openEnd(t, deviceName)
-	for word, access := range map[string]rdma.Access{"needs LocalWrite": rdma.RemoteWrite, "unknown bits": 1 << 20} {
+	for word, access := range map[string]rdma.Access{"needs LocalWrite": rdma.RemoteWrite, "unknown bits": 1 << 15} {
 		_, err := e.pd.Register(e.buf, access)
 		refused(t, err, syscall.EINVAL, word, deviceName)
 		refused(t, e.mr.Reregister(e.buf, access), syscall.EINVAL, word)
