@@ -90,7 +90,7 @@ func (q *Queue) Send(ctx context.Context, src ...mr.LocalMemoryRegion) *Future {
 // later. On UD the regions take the message alone, without its routing header.
 // On a queue that an SRQ made, it is [SRQ.Recv].
 //
-// A message that does not fit gives [rdma.LocalLengthError], and fails an RC queue:
+// A message that does not fit gives a [*rdma.CompletionError], and fails an RC queue:
 // no later message of that queue is delivered. If it has at most 64 bytes, its sender
 // may see success until the queue has failed: a shorter receive is padded to that
 // size, with one more SGE, which lets mlx5 keep the shortcut in [rdma.QP.PostRecv].

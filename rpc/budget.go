@@ -32,7 +32,7 @@ type replyBudget struct {
 	heap  *mem.Allocator
 	share int64
 	used  atomic.Int64
-	// promised is what the running handlers of methods with large replies will need.
+	// promised is what the running handlers are expected to need.
 	promised atomic.Int64
 }
 

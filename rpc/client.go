@@ -123,9 +123,8 @@ func (c *Client) Close() error {
 		s.fail(errClientClosed)
 		s.mu.Unlock()
 	}
-	// Whatever a connection could not deliver belonged to a call that has failed.
 	for conn := range sessions {
-		_ = conn.Close()
+		hangUp(conn)
 	}
 	return nil
 }

@@ -226,3 +226,17 @@ func TestDialOutlivesItsCallerButNotTheClient(t *testing.T) {
 		t.Error("the second caller dialled for itself")
 	}
 }
+
+// PeerTimeout is so long that a Close that waited for it would hang the test.
+func TestCloseDoesNotWaitForAStoppedPeer(t *testing.T) {
+	testenv.EachSoftware(t, func(t *testing.T, cfg runtime.Config) {
+		cfg.PeerTimeout = time.Hour
+		f := start(t, cfg, 0)
+		wantEcho(t, f.client, nil)
+		c, err := f.client.Conn(testenv.Context(t))
+		check(t, err)
+		release := rdmatest.Hold(t, c)
+		defer release()
+		check(t, errors.Join(f.server.Close(), f.client.Close()))
+	})
+}

@@ -46,7 +46,6 @@ type job struct {
 
 	expected int // the size of its reply, as booked in that period of pacing
 	period   uint64
-	promised int   // the same, if its method has made large replies; booked until it returns
 	reply    store // the handler's scratch space, and then what holds body
 	body     body
 }

@@ -129,6 +129,10 @@ func TestCallLendFailsIfARequestThroughItsRegionDid(t *testing.T) {
 			"too long": {mr.Write, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error {
 				return c.Write(ctx, r, long)
 			}},
+			"bad slice": {mr.Write, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error {
+				r, _ = r.Slice(0, long.Len())
+				return c.Write(ctx, r, long)
+			}},
 			"async": {mr.Read, func(ctx context.Context, c *runtime.Conn, r mr.RemoteMemoryRegion) error {
 				_, err := c.WriteAsync(ctx, r, fits).Wait(ctx)
 				return err

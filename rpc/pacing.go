@@ -7,6 +7,8 @@ const (
 	maxUnsent = 4 << 20
 	// A handler that has not answered after this long is taken to be waiting for something else.
 	pacePeriod = 10 * time.Millisecond
+	// However small the budget is, a connection may run this many handlers of untried methods.
+	untriedAtOnce = 8
 )
 
 // pacing holds back the handlers that are likely to make large replies, since it is
@@ -56,13 +58,19 @@ func (sc *serverConn) nextPaced() *job {
 	return nil
 }
 
-// mayPromise keeps slow handlers with large replies within the budget. Those that
-// run may be waiting for the rest, so each stallTime with none returning lets four
-// times as many run.
+// mayPromise keeps slow handlers that may make large replies within the budget.
+// Those that run may be waiting for the rest, so each stallTime with none returning
+// lets four times as many run. An untried method may well be a long poll, and begins higher.
 func (sc *serverConn) mayPromise(j *job) bool {
-	const mostStalls = 10
-	p := &sc.pacing
-	return !j.method.tried() || !sc.budget.replies.spokenFor() || p.promised < maxCopied<<(2*min((now()-p.moved)/stallTime, mostStalls))
+	const mostStalls = 8
+	p, budget, allowed := &sc.pacing, &sc.budget.replies, int64(maxCopied)
+	if !budget.spokenFor() {
+		return true
+	}
+	if !j.method.tried() {
+		allowed = max(budget.share, untriedAtOnce*untriedReply)
+	}
+	return int64(p.promised) < allowed<<(2*min((now()-p.moved)/stallTime, mostStalls))
 }
 
 func (sc *serverConn) nextPeriod() {
@@ -84,15 +92,14 @@ func (sc *serverConn) book(j *job) {
 	p := &sc.pacing
 	j.expected, j.period = j.method.expectedReply(), p.period
 	p.expected += j.expected
-	if j.expected == 0 || !j.method.tried() {
+	if j.expected == 0 {
 		return
 	}
 	if p.promised == 0 {
 		p.moved = now()
 	}
-	j.promised = j.expected
-	p.promised += j.promised
-	sc.budget.replies.promised.Add(int64(j.promised))
+	p.promised += j.expected
+	sc.budget.replies.promised.Add(int64(j.expected))
 }
 
 func (sc *serverConn) unbook(j *job) {
@@ -100,8 +107,8 @@ func (sc *serverConn) unbook(j *job) {
 	if j.period == p.period {
 		p.expected -= j.expected
 	}
-	if j.promised > 0 {
-		sc.budget.replies.promised.Add(-int64(j.promised))
-		p.promised, p.moved, j.promised = p.promised-j.promised, now(), 0
+	if j.expected > 0 {
+		sc.budget.replies.promised.Add(-int64(j.expected))
+		p.promised, p.moved, j.expected = p.promised-j.expected, now(), 0
 	}
 }

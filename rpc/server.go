@@ -121,8 +121,7 @@ func (s *Server) Close() error {
 	var closing sync.WaitGroup
 	for _, sc := range conns {
 		sc.end(ErrServerClosed)
-		// Whatever a connection could not deliver belonged to a call that has failed.
-		closing.Go(func() { _ = sc.conn.Close() })
+		closing.Go(func() { hangUp(sc.conn) })
 	}
 	closing.Wait()
 	return nil

@@ -62,6 +62,9 @@ func logger(c *runtime.Conn) *zap.Logger {
 	return (*conn.Conn)(c).Env().Config().Log.With(zap.Stringer("remote", c.Info().RemoteAddr))
 }
 
+// hangUp does not wait for a stopped peer. Whatever c cannot deliver belongs to a call that has failed.
+func hangUp(c *runtime.Conn) { _ = (*conn.Conn)(c).CloseWhileMoving(false) }
+
 // turnAway closes a connection that is not served.
 func turnAway(c *runtime.Conn, why error) {
 	if errors.Is(why, ErrServerClosed) {

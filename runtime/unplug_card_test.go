@@ -16,6 +16,7 @@ import (
 	"github.com/verbena-rdma/verbena/internal/testenv"
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/pollers"
+	"github.com/verbena-rdma/verbena/rdmatest"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -165,6 +166,18 @@ func TestCardThatIsBeingUnpluggedKeepsItsMemory(t *testing.T) {
 
 func TestCardThatRefusesToStopKeepsItsMemory(t *testing.T) {
 	wantMemoryKept(t, func(d *simcard.Device) { d.Refuse(true) })
+}
+
+func TestCardThatRefusesToDropAKeyKeepsItsLease(t *testing.T) {
+	simcard.Run(t, simcard.Machine{Cards: []simcard.Card{{BrokenBinds: true}}}, func(cards []*simcard.Device) {
+		ctx := testenv.Context(t)
+		a, b := rdmatest.Pair(t, runtime.Config{Transports: []runtime.Transport{runtime.Verbs}})
+		_, lease, _ := share(t, b, a, make([]byte, 64), mr.Write)
+		cards[0].Refuse(true)
+		wantError(t, lease.Revoke(testenv.Within(t, 200*time.Millisecond)), runtime.ErrInFlight)
+		cards[0].Refuse(false)
+		check(t, lease.Revoke(ctx))
+	})
 }
 
 // wantMemoryKept ends a connection while its card fails commands and works on.

@@ -36,8 +36,8 @@ var errNilConn = errors.New("stream: New needs a connection, not nil")
 // it closes c. Leases, reads and writes may still use c.
 //
 // Close waits for the peer's runtime to have every byte that was written, but only
-// while a message of them gets there every 200 ms. Otherwise, as on a slow link or
-// with a stopped peer, it returns nil, and delivery goes on behind it:
+// while they are moving, however slowly. Otherwise, as with a stopped peer or one
+// that has no memory, it returns nil, and delivery goes on behind it:
 // [runtime.Runtime.Close] waits for that and reports a failure, so call it before
 // the process exits. CloseWrite() error, which it has too, never blocks: the peer reads
 // [io.EOF] after those bytes, and may go on writing.
@@ -98,7 +98,7 @@ func (s *stream) Close() error {
 	if s.conn == nil {
 		return nil
 	}
-	return s.opError("close", s.impl().CloseWhileMoving())
+	return s.opError("close", s.impl().CloseWhileMoving(true))
 }
 
 // stop runs before the connection closes, whoever closes it.

@@ -17,9 +17,6 @@ import (
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
 
-// standstill is how long CloseWhileMoving waits for a sign of progress.
-const standstill = 200 * time.Millisecond
-
 // shutdown is the state of a connection's end.
 //
 // Each side sends Close after its last request, and CloseAck once it has the
@@ -53,40 +50,6 @@ func (c *Conn) Close() error {
 		return nil
 	}
 	return err
-}
-
-// CloseWhileMoving is Close that waits only while this side's requests are being
-// completed. Then it returns nil, and Env.Close waits for the rest and reports it.
-func (c *Conn) CloseWhileMoving() error {
-	c.beginClose()
-	c.member.Attend()
-	check := time.NewTimer(standstill)
-	defer check.Stop()
-	for before := c.bytesMoved(); ; check.Reset(standstill) {
-		select {
-		case <-c.done:
-			return c.Close()
-		case <-check.C:
-		}
-		moved := c.bytesMoved()
-		if moved == before && c.leaveUnattended() {
-			return nil
-		}
-		before = moved
-	}
-}
-
-func (c *Conn) bytesMoved() uint64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.counters.BytesSent + c.counters.BytesWritten + c.counters.BytesCopied
-}
-
-func (c *Conn) leaveUnattended() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.unattended = c.state < ended
-	return c.unattended
 }
 
 // BeforeClose makes every Close, the runtime's too, call f first. It is for a layer
@@ -257,16 +220,16 @@ func (c *Conn) teardown() {
 }
 
 // destroy asks until the device agrees or is gone, since until then it may use
-// the memory of the queue pair's requests.
-func (c *Conn) destroy(qp queuePair) {
+// the memory that a queue pair or a key reaches.
+func (c *Conn) destroy(object io.Closer) {
 	const firstPause, longestPause = 10 * time.Millisecond, time.Second
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
-		err := qp.Close()
+		err := object.Close()
 		if err == nil {
 			return
 		}
 		if pause == firstPause {
-			c.env.cfg.Log.Error("a connection cannot end until its device lets go; reset the device if this lasts", zap.Error(err))
+			c.env.cfg.Log.Error("a connection or lease cannot end until its device lets go; reset the device if this lasts", zap.Error(err))
 		}
 		time.Sleep(pause)
 	}

@@ -110,6 +110,7 @@ type Conn struct {
 	borrower
 	remoteAllocs
 	shutdown
+	receiving
 	pulse
 	probing
 	keepAlive keepAlive
@@ -251,6 +252,9 @@ func (c *Conn) pump() {
 	if c.awaitingWindow.first != nil || c.awaitingQueue.first != nil {
 		c.admitWaiting()
 	}
+	if c.awaitsBytes() {
+		c.watchArrival()
+	}
 	if c.pingDue || c.account.UpdateDue() {
 		c.postUpdate()
 	} else if c.account.PeerIsBlocked() {
@@ -278,7 +282,7 @@ func (c *Conn) catchUp() {
 	c.mu.Lock()
 	c.timerSet, c.consuming = 0, false
 	c.deliver()
-	if c.account.PeerIsBlocked() {
+	if c.noteSlowArrival(); c.account.PeerIsBlocked() {
 		c.pingDue = true
 	}
 	c.pump()

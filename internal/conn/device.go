@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/verbena-rdma/verbena/internal/ibv"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/rdma"
 )
@@ -105,11 +107,16 @@ func (d *Device) release() error {
 // watchEvents ends the connections that the device says have failed. A port
 // that goes down ends none: it may be back before their retries run out.
 func (e *Env) watchEvents(ctx context.Context, d *Device) {
+	const shortagePause = 50 * time.Millisecond
 	defer close(d.eventsDone)
 	for {
 		ev, err := d.NextEvent(ctx)
 		if ctx.Err() != nil {
 			return
+		}
+		if ibv.IsShortage(err) { // which says nothing about the device
+			time.Sleep(shortagePause)
+			continue
 		}
 		if err != nil {
 			e.cfg.Log.Error("device events cannot be read", zap.String("device", d.info.Name), zap.Error(err))

@@ -63,6 +63,8 @@ func (c *Conn) controlArrived(f *wire.Frame) error {
 		return c.pullArrived(f)
 	case wire.Piece:
 		return c.pieceArrived(f)
+	case wire.Receiving:
+		c.noticesHeard++
 	case wire.Busy:
 		c.stall = 0
 	case wire.Revoke:

@@ -81,7 +81,9 @@ func (c *Conn) messageArrived(f *wire.Frame, slot uint8) error {
 		if len(f.Data) == 0 || len(f.Data) > c.missing {
 			return errors.New("it continued a message past its end")
 		}
-		c.missing -= len(f.Data)
+		if c.missing -= len(f.Data); c.missing == 0 {
+			c.awaitedSince = 0
+		}
 	} else if err := c.beginMessage(f, &held); err != nil {
 		return err
 	}

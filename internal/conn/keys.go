@@ -99,7 +99,7 @@ func (l *Lease) destroyKey() {
 		_ = l.window.Close()
 	}
 	if l.own != nil {
-		_ = l.own.Close()
+		l.conn.destroy(l.own)
 	}
 }
 

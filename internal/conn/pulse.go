@@ -142,9 +142,7 @@ func (c *Conn) beat(period time.Duration) {
 		c.quiet, c.pingDue = 0, true
 	}
 	if c.pump(); c.pingDue && c.quiet == 0 && c.link != nil {
-		// The credit for a Ping may be behind megabytes on a slow link.
-		c.link.Beat()
-		c.unflushed = true
+		c.beatLink()
 	}
 	c.spoke = false
 	c.keepSocketAlive(period)

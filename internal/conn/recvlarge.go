@@ -108,6 +108,7 @@ func (c *Conn) chunkArrived(chunk *wire.Frame) error {
 // in the region, ever reaches the application.
 func (c *Conn) endFilling(i int) {
 	f := c.filling.Remove(i)
+	c.awaitedSince = 0
 	c.endPartsHold(f.hold)
 	at := c.inbox.Len() - 1
 	for !c.inbox.At(at).pending || c.inbox.At(at).id != f.id {

@@ -2,7 +2,9 @@ package conn
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
+	"syscall"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
 	"github.com/verbena-rdma/verbena/internal/driver"
@@ -109,6 +111,9 @@ func (c *Conn) post(qp driver.QP, ws []driver.SendRequest) {
 }
 
 func (c *Conn) postFailed(op string, err error) {
+	if errors.Is(err, syscall.EACCES) {
+		err = fmt.Errorf("%w; the kernel refuses this device's posts once a process has changed its user, so start it as that user", err)
+	}
 	c.lose(&rdma.OpError{Op: op, Device: c.device.info.Name, Err: err})
 }
 

@@ -73,7 +73,10 @@ func TestSlowLinkIsNotSilence(t *testing.T) {
 		a, b := slowPair(t)
 		s := stream.New(a.Conn)
 		_, err := s.Write(noise(1, slowLoad))
-		check(t, errors.Join(err, s.Close(), a.Runtime.Close()))
+		check(t, errors.Join(err, s.Close()))
+		if a.Runtime.Stats().Conns > 0 {
+			t.Error("Close returned while the bytes were moving")
+		}
 		got, err := io.ReadAll(stream.New(b.Conn))
 		check(t, errors.Join(err, compare(got, noise(1, slowLoad))))
 	})

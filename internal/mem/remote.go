@@ -48,10 +48,10 @@ func (r Remote) Access() Access { return r.access }
 // Slice names n bytes from off.
 func (r Remote) Slice(off, n int) (Remote, error) {
 	if !r.valid {
-		return Remote{}, &refusal{r: r}
+		return Remote{lease: r.lease}, &refusal{r: r}
 	}
 	if !within(off, n, r.n) {
-		return Remote{}, sliceError(off, n, r.n)
+		return Remote{lease: r.lease}, sliceError(off, n, r.n) // a request through it counts against the lease
 	}
 	r.addr += uint64(off)
 	r.n = n
@@ -60,7 +60,7 @@ func (r Remote) Slice(off, n int) (Remote, error) {
 
 // Token encodes these bytes of the lease. It is nil if there is no lease.
 func (r Remote) Token() []byte {
-	if r.lease == nil {
+	if r.lease == nil || !r.valid {
 		return nil
 	}
 	return r.lease.Token(r.addr, r.n)
@@ -105,6 +105,8 @@ func (e *refusal) Unwrap() error {
 	switch r := e.r; {
 	case r == Remote{}:
 		return errZeroRemote
+	case !r.valid && r.lease != nil:
+		return fmt.Errorf("%w: this RemoteMemoryRegion came from a Slice that failed; check that error", ErrBadToken)
 	case !r.valid:
 		return fmt.Errorf("%w: NewRemote was given %d bytes at %#x, which is not a range of addresses", ErrOutOfRange, r.n, r.addr)
 	case !within(0, e.n, r.n):

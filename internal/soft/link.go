@@ -76,6 +76,7 @@ type Link struct {
 	halted   atomic.Bool // not started, held or broken
 	pending  atomic.Bool // Flush has work
 	received atomic.Uint64
+	beats    atomic.Uint64
 	freed    atomic.Uint64 // see request.until
 
 	queuePairs []*queuePair
@@ -241,13 +242,18 @@ func (l *Link) flush() (n int) {
 	return n
 }
 
-// Beat queues a packet that means nothing, and needs no room at the peer: an
-// acknowledgement for no queue pair.
+// Beat queues a packet that needs no room at the peer: an acknowledgement for no
+// queue pair. It does nothing if answers are waiting to go out.
 func (l *Link) Beat() {
 	l.mu.Lock()
-	l.respond(&packet.Header{}, packet.Ack)
+	if l.responses.Len() == 0 {
+		l.respond(&packet.Header{}, packet.Ack)
+	}
 	l.unlock()
 }
+
+// Beats counts the peer's calls of Beat.
+func (l *Link) Beats() uint64 { return l.beats.Load() }
 
 // Received grows with every byte that arrives. Whoever asks is judging whether
 // the peer lives, so the next Poll looks at every link, however quiet.

@@ -133,6 +133,8 @@ func (l *Link) begin(h *packet.Header) {
 		p.to = l.request(q, h)
 	} else if q != nil {
 		p.to = q.answer(l, h)
+	} else if h.Dest == 0 {
+		l.beats.Add(1)
 	}
 	switch {
 	case l.err != nil:

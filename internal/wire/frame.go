@@ -54,6 +54,7 @@ const (
 	Starved                    // Size: milliseconds to add to PeerTimeout, until the next Starved
 	Pull                       // ID, Size, End: send bytes Size to End of that Ask's message, and keep it
 	Piece                      // ID, Data: bytes that the ID'th Pull asked for
+	Receiving                  // a Ping, from a side that has waited a while for the rest of a message
 	endOfKinds
 )
 

@@ -48,6 +48,7 @@ var goldenFrames = []struct {
 	{Frame{Kind: Probe}, "10 00000000000000"},
 	{Frame{Kind: Pack, Data: pack("hi", "", "a")}, "11 00000000000000 0200 6869 0000 0100 61"},
 	{Frame{Kind: Starved, Size: 0x0201}, "12 00000000000000 01020000"},
+	{Frame{Kind: Receiving}, "15 00000000000000"},
 	{Frame{Kind: Pull, ID: 5, Size: 6, End: 7}, "13 00000000000000 0500000000000000 0600000000000000 0700000000000000"},
 	{Frame{Kind: Piece, ID: 2, Data: []byte{9}}, "14 00000000000000 0200000000000000 09"},
 	{Frame{Kind: Grant, ID: 5, Verdict: Taken}, "05 00000000000000 0500000000000000 03"},
