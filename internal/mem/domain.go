@@ -41,28 +41,34 @@ type Domain struct {
 // registrations of their own; or, if pages pinned twice would count against a limit,
 // all stay strict. None of this was run on a card.
 func NewDomain(pd *rdma.PD) *Domain {
-	d := strictDomain(pd)
+	if pd.Device().Info().Software {
+		return strictDomain(pd, false, noLockLimit)
+	}
+	return lockingDomain(pd, lockLimit)
+}
+
+func lockingDomain(pd *rdma.PD, limit func() int) *Domain {
+	d := strictDomain(pd, true, limit)
 	switch {
-	case !d.locks:
 	case d.access&rdma.WindowBind == 0:
 		d.access |= rdma.RelaxedOrdering
-	case d.limit() == unlimited:
+	case limit() == unlimited:
 		d.access |= rdma.RelaxedOrdering
-		d.ordered = strictDomain(pd)
+		d.ordered = strictDomain(pd, true, limit)
 	}
 	return d
 }
 
-func strictDomain(pd *rdma.PD) *Domain {
-	d := &Domain{pd: pd, id: lastDomainID.Add(1), access: rdma.LocalWrite, limit: noLockLimit, pins: map[*pin]struct{}{}}
+func strictDomain(pd *rdma.PD, locks bool, limit func() int) *Domain {
+	d := &Domain{pd: pd, id: lastDomainID.Add(1), access: rdma.LocalWrite, locks: locks, limit: limit, pins: map[*pin]struct{}{}}
 	if pd.Device().Attr().SafeWindows {
 		d.access |= rdma.WindowBind
 	}
-	if !pd.Device().Info().Software {
-		d.locks, d.limit = true, lockLimit
-	}
 	return d
 }
+
+// StrictForLimit reports whether the locked-memory limit keeps even the memory of transfers strict.
+func (d *Domain) StrictForLimit() bool { return d.locks && d.access&rdma.RelaxedOrdering == 0 }
 
 // Register makes a registration that the caller closes, before buf is freed.
 // Like Use.MR, it unpins what is idle if that is the only way.
