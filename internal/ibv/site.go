@@ -3,6 +3,7 @@
 package ibv
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -10,10 +11,13 @@ import (
 	"strconv"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Each entry of a partition table costs mlx5 a command to its firmware, so a table
-// is kept until a port event. This bounds the wait of a program that reads no events.
+// is kept until a port event is read. This bounds the wait of a program that leaves its
+// events unread, and the life of a table that could not be read to its end.
 const pkeyTableLife = 10 * time.Second
 
 type pkeyTables struct {
@@ -22,8 +26,9 @@ type pkeyTables struct {
 }
 
 type pkeyTable struct {
-	keys []uint16
-	read time.Time
+	keys  []uint16
+	whole bool
+	read  time.Time
 }
 
 func (t *pkeyTables) forget() {
@@ -38,12 +43,15 @@ func (d *device) PKeys(port uint8) ([]uint16, error) {
 	t := &d.pkeys
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if table, ok := t.byPort[port]; ok && time.Since(table.read) < pkeyTableLife {
+	if table, ok := t.byPort[port]; ok && (time.Since(table.read) < pkeyTableLife || table.whole && d.eventsAreRead()) {
 		return table.keys, nil
 	}
 	var keys []uint16
+	next := func() string {
+		return filepath.Join(d.sysfs(), "ports", strconv.Itoa(int(port)), "pkeys", strconv.Itoa(len(keys)))
+	}
 	for {
-		text, err := readSysfs(d.sysfs(), "ports", strconv.Itoa(int(port)), "pkeys", strconv.Itoa(len(keys)))
+		text, err := readSysfs(next())
 		if err != nil {
 			return nil, err
 		}
@@ -56,8 +64,19 @@ func (d *device) PKeys(port uint8) ([]uint16, error) {
 	if t.byPort == nil {
 		t.byPort = map[uint8]pkeyTable{}
 	}
-	t.byPort[port] = pkeyTable{keys, time.Now()}
+	whole := keys != nil && errors.Is(unix.Access(next(), unix.F_OK), unix.ENOENT)
+	t.byPort[port] = pkeyTable{keys, whole, time.Now()}
 	return keys, nil
+}
+
+// eventsAreRead reports that no event is waiting, and so no news of a port.
+func (d *device) eventsAreRead() bool {
+	for {
+		ready, err := unix.Poll([]unix.PollFd{{Fd: d.c.asyncFd, Events: unix.POLLIN}}, 0)
+		if !errors.Is(err, unix.EINTR) {
+			return err == nil && ready == 0
+		}
+	}
 }
 
 // TrafficClass reads two settings. NVIDIA's own driver puts its global class on every
