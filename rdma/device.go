@@ -36,6 +36,7 @@ type Device struct {
 	events   waiter
 	backlog  backlog
 	subjects subjects
+	site     siteCache
 }
 
 func newDevice(info DeviceInfo, drv driver.Device) (*Device, error) {

@@ -39,6 +39,7 @@ type GIDEntry struct {
 	Type  GIDType
 	// Foreign marks a RoCE address that this network namespace does not have. Where containers
 	// share a card, it is the host's or another's. It is never set for a link-local address.
+	// While the table stays the same, it may be a second old.
 	Foreign bool
 }
 
@@ -101,21 +102,7 @@ func (d *Device) gids(port int) ([]GIDEntry, error) {
 			return nil, err
 		}
 	}
-	return table, d.markForeign(table)
-}
-
-func (d *Device) markForeign(table []GIDEntry) error {
-	isIP := func(e GIDEntry) bool { return e.Type != GIDInfiniBand && !e.GID.Addr().IsLinkLocalUnicast() }
-	site, ok := d.drv.(driver.Site)
-	if !ok || d.info.IWARP || !slices.ContainsFunc(table, isIP) {
-		return nil
-	}
-	own, err := site.OwnAddrs()
-	for i, e := range table {
-		addr := e.GID.Addr()
-		table[i].Foreign = own != nil && isIP(e) && !own[addr] && !addr.IsLoopback()
-	}
-	return err
+	return table, d.markForeign(port, table)
 }
 
 // gidIndexes returns the indexes that are worth reading.

@@ -10,7 +10,7 @@ import (
 
 // PKeys returns an InfiniBand port's partition table, by index, and nil for any other
 // port. A key's top bit marks a full member, and an entry with no other bit is empty.
-// A change shows after its event has been read, and otherwise within ten seconds.
+// A change shows after its event has been read, and within ten seconds if that stays unread.
 func (d *Device) PKeys(port int) ([]uint16, error) {
 	const op = "read partition table"
 	if err := d.enter(op); err != nil {

@@ -1,10 +1,6 @@
 package rdma
 
-import (
-	"syscall"
-
-	"github.com/verbena-rdma/verbena/internal/driver"
-)
+import "syscall"
 
 // PortState is the logical state of a port.
 type PortState uint8
@@ -71,6 +67,7 @@ func (d *Device) port(n int) (PortAttr, error) {
 // DefaultTrafficClass returns the class that the administrator gave a RoCE port, or 0.
 // Paths whose own class is 0 get it. It is the global class of NVIDIA's driver, which
 // that driver forces on connected queue pairs, or else default_roce_tos if configfs shows it.
+// A change shows within a second.
 func (d *Device) DefaultTrafficClass(port int) (class uint8, forced bool, err error) {
 	const op = "read default traffic class"
 	if err := d.enter(op); err != nil {
@@ -82,13 +79,6 @@ func (d *Device) DefaultTrafficClass(port int) (class uint8, forced bool, err er
 		class, forced, err = d.defaultClass(port, attr)
 	}
 	return class, forced, d.fail(op, err)
-}
-
-func (d *Device) defaultClass(port int, attr PortAttr) (class uint8, forced bool, err error) {
-	if site, ok := d.drv.(driver.Site); ok && attr.LinkLayer == LinkEthernet && !d.info.IWARP {
-		return site.TrafficClass(uint8(port))
-	}
-	return 0, false, nil
 }
 
 func (d *Device) routesByLID(attr PortAttr) bool {
