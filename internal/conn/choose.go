@@ -19,6 +19,7 @@ type port struct {
 	gidIndex *int
 	addr     netip.Addr // on iWARP, for the connection manager
 	pkeys    []uint16   // on InfiniBand, those that may be used
+	byLID    bool       // it is on InfiniBand
 	rank     int        // higher is better
 }
 
@@ -107,6 +108,7 @@ func (e *Env) examine(d *Device, number int, local netip.Addr) (port, error) {
 	if attr.State != rdma.PortActive {
 		return p, fmt.Errorf("it is %v, not active; check its cable and its network interface", attr.State)
 	}
+	p.byLID = attr.LinkLayer == rdma.LinkInfiniBand
 	if p.pkeys, err = e.partitionsOf(d, number); err != nil {
 		return p, err
 	}

@@ -32,6 +32,7 @@ type path struct {
 	transport wire.Transport
 	socket    Socket
 	pkeys     []uint16
+	byLID     bool
 	peer      wire.Offer
 	shared    *soft.Offer // at the listener of an shm attempt
 }
@@ -50,7 +51,7 @@ func (e *Env) openPath(t wire.Transport, s Socket, terms terms) (_ *path, err er
 	if err != nil {
 		return nil, err
 	}
-	p := &path{conn: c, transport: t, socket: s, pkeys: at.pkeys}
+	p := &path{conn: c, transport: t, socket: s, pkeys: at.pkeys, byLID: at.byLID}
 	switch {
 	case at.device.info.IWARP:
 		err = c.during(func() error { return c.openIWARP(at.addr) })
@@ -119,6 +120,9 @@ func (p *path) Offer() wire.Offer {
 	if p.transport != wire.Verbs {
 		o.Main.GID, o.Bulk.GID = [16]byte{}, [16]byte{} // the link is the address
 	}
+	if !p.byLID { // a LID tells the peer of InfiniBand, and irdma reports one on Ethernet
+		o.Main.LID, o.Bulk.LID = 0, 0
+	}
 	if p.shared != nil {
 		o.Ticket = p.shared.Ticket()
 	}
@@ -136,6 +140,9 @@ func (p *path) Connect(peer wire.Offer) error {
 		return nil // there is no link yet
 	case (c.iwarp != nil) != (peer.ProofAddr != 0):
 		return errors.New("only one side's device is iWARP; choose devices of one kind with Config.Device")
+	case p.byLID != (peer.Main.LID != 0):
+		return errors.New("the link layers differ: one side's port is InfiniBand and the other's is Ethernet (RoCE); " +
+			"choose ports of one kind with Config.Device or VERBENA_DEVICE")
 	}
 	return c.during(func() (err error) {
 		if c.iwarp == nil {
