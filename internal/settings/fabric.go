@@ -77,7 +77,7 @@ func parseLevel(text string) (uint8, bool) { return parseByte(text, maxServiceLe
 
 func parseClass(text string) (class uint8, ok bool) {
 	if dscp, found := strings.CutPrefix(text, "dscp"); found {
-		class, ok = parseByte(strings.TrimLeft(dscp, " =:"), maxDSCP)
+		class, ok = parseByte(strings.TrimLeft(dscp, " =:-_"), maxDSCP)
 		class <<= 2
 	} else {
 		class, ok = parseByte(text, math.MaxUint8)

@@ -9,6 +9,7 @@ func TestFabricAsPeopleTypeIt(t *testing.T) {
 	for entry, want := range map[string]Fabric{
 		"TRAFFIC_CLASS=106": {TrafficClass: 106}, `TRAFFIC_CLASS= "0X6A"`: {TrafficClass: 106}, "TRAFFIC_CLASS=010": {TrafficClass: 10},
 		"TRAFFIC_CLASS=DSCP 26": {TrafficClass: 104}, "TRAFFIC_CLASS=dscp=26": {TrafficClass: 104}, "TRAFFIC_CLASS=0": {TrafficClass: 2},
+		"TRAFFIC_CLASS=dscp-26": {TrafficClass: 104}, "TRAFFIC_CLASS=DSCP_26": {TrafficClass: 104},
 		"TRAFFIC_CLASS=Auto": {}, "SERVICE_LEVEL=15\r": {ServiceLevel: 15}, "SERVICE_LEVEL=": {},
 		"PARTITION=0x8001": {Partition: 0x8001}, "PARTITION=8001": {Partition: 0x8001}, "PARTITION=0x1": {Partition: 1}, "PARTITION='FFFF'": {Partition: 0xffff},
 	} {
