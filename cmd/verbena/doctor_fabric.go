@@ -14,7 +14,14 @@ import (
 func (d *doctor) checkFabric(subject string, dev *rdma.Device, port int, attr rdma.PortAttr) (findings []finding, loops bool) {
 	switch {
 	case attr.LinkLayer == rdma.LinkInfiniBand:
-		return checkPartition(subject+" partition", dev, port, d.chosen.Partition)
+		findings, loops = checkPartition(subject+" partition", dev, port, d.chosen.Partition)
+		if d.chosen.TrafficClass != 0 {
+			findings = append(findings, finding{
+				warned, subject + " traffic class", settings.TrafficClassVariable + " has no effect within an InfiniBand subnet",
+				"set " + settings.ServiceLevelVariable + " instead, unless the traffic crosses an InfiniBand router",
+			})
+		}
+		return findings, loops
 	case !dev.Info().IWARP:
 		findings = append(findings, checkClass(subject+" traffic class", dev, port, d.chosen.TrafficClass))
 	}

@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/internal/settings"
 	"github.com/verbena-rdma/verbena/rdma"
 )
@@ -119,7 +120,7 @@ func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 			return pinning.verdict != failed && !slices.ContainsFunc(checks, func(f finding) bool { return f.verdict == failed })
 		}
 		if usable() {
-			checks = append(checks, d.tryPort(subject+" trial", name, n)...)
+			checks = append(checks, d.tryPort(subject, dev.Info(), n, loops)...)
 		}
 		if usable() {
 			d.sound = append(d.sound, soundPort{name, n, attr.ActiveMTU, loops})
@@ -131,18 +132,25 @@ func (d *doctor) examineDevice(name string, onlyPort int) []finding {
 
 // checkPinning pins real memory, since a capability can lift the limit.
 func checkPinning(dev *rdma.Device) finding {
+	const cure = "run 'ulimit -l unlimited', or add '* - memlock unlimited' to /etc/security/limits.conf and log in again"
 	subject := dev.Info().Name + " locked memory"
 	pd, err := dev.NewPD()
+	strict := false
 	if err == nil {
+		domain := mem.NewDomain(pd)
+		strict = domain.StrictForLimit()
 		var region *rdma.MR
 		region, err = pd.Register(make([]byte, pinProbe), rdma.LocalWrite)
-		err = errors.Join(err, region.Close(), pd.Close())
+		err = errors.Join(err, region.Close(), domain.Close(), pd.Close())
 	}
 	if err != nil {
-		return finding{failed, subject, err.Error(),
-			"run 'ulimit -l unlimited', or add '* - memlock unlimited' to /etc/security/limits.conf and log in again"}
+		return finding{failed, subject, err.Error(), cure}
 	}
-	return finding{passed, subject, fmt.Sprintf("pinned %d MiB; ulimit -l is %s", pinProbe>>20, lockedMemoryLimit()), ""}
+	text := fmt.Sprintf("pinned %d MiB; ulimit -l is %s", pinProbe>>20, lockedMemoryLimit())
+	if strict {
+		return finding{warned, subject, text + "; under any limit this card's memory keeps strict PCIe ordering, which may cost bandwidth", cure}
+	}
+	return finding{passed, subject, text, ""}
 }
 
 func lockedMemoryLimit() string {
@@ -178,6 +186,8 @@ func checkGID(subject string, dev *rdma.Device, port int, index *int) finding {
 	case err != nil:
 		return finding{failed, subject, err.Error(), cure}
 	case dev.Info().IWARP || gid.Type == rdma.GIDInfiniBand:
+	case gid.GID.Addr().IsLoopback():
+		return finding{warned, subject, fmt.Sprintf("index %v is a loopback address, so it reaches only this machine", gid), cure}
 	case !gid.GID.Addr().IsGlobalUnicast():
 		return finding{failed, subject, fmt.Sprintf("none is routable; the best is index %v", gid), cure}
 	case gid.Foreign:

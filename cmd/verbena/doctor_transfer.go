@@ -40,7 +40,11 @@ func (d *doctor) loopBackEach(ctx context.Context) {
 			}
 		}
 	}
-	if len(d.working) == 0 && d.failures == 0 {
+	switch {
+	case len(d.working) > 0 || d.failures > 0:
+	case len(d.sound) > 0: // one that loops has worked or failed
+		d.record(finding{warned, "transfer over verbs", "not tried, since no port can reach itself", "run 'verbena doctor -listen' on a full member, and -dial here"})
+	default:
 		d.record(finding{failed, "transports", "none of those allowed works", "cure a warning above, or allow tcp as well"})
 	}
 }

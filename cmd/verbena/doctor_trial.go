@@ -5,12 +5,16 @@ import (
 	"strings"
 
 	"github.com/verbena-rdma/verbena/internal/conn"
+	"github.com/verbena-rdma/verbena/rdma"
 )
 
 // tryPort shows what the runtime finds when it tries a card before its first connection.
-func (d *doctor) tryPort(subject, device string, port int) (findings []finding) {
+func (d *doctor) tryPort(subject string, device rdma.DeviceInfo, port int, loops bool) (findings []finding) {
 	const cure = "update the card's driver and firmware"
-	found, err := conn.Try(conn.Config{Device: device, Port: port, GIDIndex: d.chosen.GIDIndex, Partition: d.chosen.Partition})
+	if !device.IWARP { // which has no trial, though the runtime may still refuse the port
+		subject += " trial"
+	}
+	found, err := conn.Try(conn.Config{Device: device.Name, Port: port, GIDIndex: d.chosen.GIDIndex, Partition: d.chosen.Partition})
 	if err != nil {
 		return []finding{{failed, subject, err.Error(), ""}}
 	}
@@ -29,8 +33,12 @@ func (d *doctor) tryPort(subject, device string, port int) (findings []finding) 
 		findings = append([]finding{{passed, subject, "these work: " + strings.Join(working, "; "), ""}}, findings...)
 	}
 	if found.Unfinished != nil {
-		findings = append(findings, finding{warned, subject, fmt.Sprintf("unfinished (%v), so leases may be registrations", found.Unfinished),
-			"check that the port can reach its own address, and that ulimit -l leaves room"})
+		f := finding{warned, subject, fmt.Sprintf("unfinished (%v), so leases may be registrations", found.Unfinished),
+			"check that the port can reach its own address, and that ulimit -l leaves room"}
+		if !loops {
+			f.cure = "have the subnet manager make it a full member of a partition"
+		}
+		findings = append(findings, f)
 	}
 	return findings
 }

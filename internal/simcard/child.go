@@ -13,7 +13,7 @@ import (
 	"time"
 )
 
-const testVariable = "VERBENA_SIMCARD_TEST"
+const testVariable = "SIMCARD_TEST"
 
 // Run starts the calling test again in a new process on m, and there calls test with
 // the machine's cards, in order. A test or subtest calls it once, and does nothing

@@ -17,7 +17,7 @@ import (
 //go:embed c
 var sources embed.FS
 
-const dirVariable = "VERBENA_SIMCARD"
+const dirVariable = "SIMCARD_DIR"
 
 // Install writes the machine into dir, which must be empty and outlast the programs
 // that use it. It returns what to add to their environment; each then has cards of

@@ -75,9 +75,9 @@ static void limit_locked_memory(void) {
 }
 
 __attribute__((constructor)) static void load_settings(void) {
-	const char *dir = getenv("VERBENA_SIMCARD");
+	const char *dir = getenv("SIMCARD_DIR");
 	if (!dir)
-		die("VERBENA_SIMCARD is not set", "start the program through package simcard");
+		die("SIMCARD_DIR is not set", "start the program through package simcard");
 	machine.dir = strdup(dir);
 	FILE *f = open_in_dir("settings", "re");
 	for (char name[32], text[96]; fscanf(f, "%31s %95[^\n]", name, text) == 2;)
