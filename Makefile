@@ -12,7 +12,7 @@ each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 # The second run has the tests that count allocations, which the race detector disturbs.
 test:
 	$(call each,go test -race -timeout 8m $(TESTFLAGS) ./...)
-	$(call each,go test -timeout 5m $(TESTFLAGS) ./...)
+	$(call each,go test -timeout 5m -run 'Garbage|Allocat' $(TESTFLAGS) ./...)
 
 lint:
 	$(call each,go vet -tags 'lab card' ./...)

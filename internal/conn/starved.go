@@ -65,8 +65,9 @@ func graceNeeded(pace, period time.Duration) time.Duration {
 	if wait < max(period/2, minStarvation) {
 		return 0
 	}
-	if turn := longestTurn(); turn >= pace/4 {
-		return min(turnsOfGrace*turn, maxGrace)
+	if longestTurn() >= pace/4 {
+		// If the load goes on rising, a second notice may not get out.
+		return min(turnsOfGrace*turnOf(runtime.NumGoroutine()), maxGrace)
 	}
 	return 0
 }

@@ -79,21 +79,21 @@ func childMain(encoded string) error {
 	return nil
 }
 
-// spin keeps every spinner busy for d. They join in stages, each of which lasts long
-// enough for a notice of starvation to go out, and for its grace to cover the next.
+// spin keeps every spinner busy for d. A few begin earlier, for long enough that the
+// notice of starvation is sure to get out.
 func spin(d time.Duration) {
-	const stage = peerTimeout * 3 / 4
+	const lead = peerTimeout * 3 / 2
 	var wg sync.WaitGroup
-	start, running := time.Now(), 0
-	for i, total := range [...]int{spinners / 8, spinners * 3 / 8, spinners} {
-		for ; running < total; running++ {
-			wg.Go(func() {
-				time.Sleep(time.Until(start.Add(time.Duration(i) * stage)))
-				for x := 1; x%1024 != 0 || time.Since(start) < 2*stage+d; {
-					x++
-				}
-			})
-		}
+	start := time.Now()
+	for i := range spinners {
+		wg.Go(func() {
+			if i < spinners*7/8 {
+				time.Sleep(time.Until(start.Add(lead)))
+			}
+			for x := 1; x%1024 != 0 || time.Since(start) < lead+d; {
+				x++
+			}
+		})
 	}
 	wg.Wait()
 }
