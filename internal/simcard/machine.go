@@ -56,7 +56,7 @@ type Card struct {
 	// another takes a global header, with a hop limit above 1 or on RoCE v2.
 	Subnet   int
 	NeedsGRH bool // the port demands a global header, and says so in its flags
-	// PKeys is the partition table; nil: {0xffff}. Bit 15 marks a full member.
+	// PKeys is the partition table, of at most 128; nil: {0xffff}. Bit 15 marks a full member.
 	// Two queue pairs meet if their keys name one partition, and either is full.
 	PKeys []uint16
 

@@ -32,6 +32,9 @@ type Profile struct {
 	PostsOnlyInRTS bool // a send gets EINVAL once the program has moved the queue pair to any other state, and a receive once it has failed it
 	NoSolicitedArm bool // arming a CQ for solicited messages gets -EOPNOTSUPP
 
+	RepeatsFirstSGE bool // every SGE of a request or a receive is a copy of its first
+	InlinesFirstSGE bool // an inline request carries only its first SGE
+
 	AssumesSGE     Opcodes // these use their first SGE even if they have none
 	AssumesRecvSGE bool    // and so do receives
 }

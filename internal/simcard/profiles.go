@@ -1,7 +1,7 @@
 package simcard
 
-// Paths that start with providers/ are rdma-core's, as of version 64. The rest are
-// under drivers/infiniband in Linux 6.12, or for ionic in a later version.
+// Paths that start with providers/ are rdma-core's, as of version 64 unless one is named.
+// The rest are under drivers/infiniband in Linux 6.12, or for ionic in a later version.
 //
 // A limit marked "chosen" comes from firmware, so that no source shows it. Speeds are
 // chosen too. The other providers' are cut to 30 SGEs and 8,192 requests, for libmlx5 to hold.
@@ -27,9 +27,10 @@ var Mana = Profile{
 	Opcodes:  plain, // providers/mana/wr.c: is_opcode_supported
 	// providers/mana/wr.c never looks at the flag, and qp.c never at the size.
 	InlineGrant: GrantUnchecked, IgnoresInline: true,
-	ReadQueue:      4096, // providers/mana/qp.c: get_queue_size gives one page, whatever the depth
-	PostsOnlyInRTS: true, // providers/mana/wr.c: mana_ib_post_send
-	NoSolicitedArm: true, // providers/mana/cq.c: mana_arm_cq
+	ReadQueue:       4096, // providers/mana/qp.c: get_queue_size gives one page, whatever the depth
+	PostsOnlyInRTS:  true, // providers/mana/wr.c: mana_ib_post_send
+	NoSolicitedArm:  true, // providers/mana/cq.c: mana_arm_cq
+	RepeatsFirstSGE: true, // providers/mana/wr.c: gdma_write_sge, in versions 53 to 60
 	// hw/mana/main.c gives one limit for the depth of every queue.
 	MaxDepth: 8192, MaxCQDepth: 8192, MaxSGE: 15, MaxReadSGE: 15, MaxReads: 16, MaxMessage: 1 << 30, // chosen
 }
@@ -89,8 +90,9 @@ var IRDMA = Profile{
 	InlineGrant: GrantOrRefuse,                              // providers/irdma/uverbs.c: irdma_ucreate_qp
 	MaxInline:   101, MaxSGE: 13, MaxReadSGE: 13,            // hw/irdma/user.h
 	AssumesSGE: Write | Read, AssumesRecvSGE: true, // providers/irdma/uk.c
-	MaxReads: 127,                         // hw/irdma/icrdma_hw.h
-	MaxDepth: 4063, MaxCQDepth: 1<<20 - 1, // chosen
+	InlinesFirstSGE: true,                        // providers/irdma/uverbs.c: irdma_upost_send, before version 44
+	MaxReads:        127,                         // hw/irdma/icrdma_hw.h
+	MaxDepth:        4063, MaxCQDepth: 1<<20 - 1, // chosen
 	MaxMessage: 1<<31 - 1, // hw/irdma/user.h
 }
 

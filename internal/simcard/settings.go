@@ -16,12 +16,17 @@ var rates = map[int]struct{ width, speed int }{
 	10: {1, 8}, 25: {1, 32}, 40: {2, 4}, 50: {1, 64}, 56: {2, 16}, 100: {2, 32}, 200: {2, 64}, 400: {2, 128},
 }
 
+const maxPKeys = 128 // MAX_PKEYS in c/simcard.h
+
 func (c Card) check() error {
 	if _, ok := rates[c.Gbps]; !ok {
 		return fmt.Errorf("%s: no port reports %d Gb/s; see Card.Gbps", c.Name, c.Gbps)
 	}
 	if !slices.Contains([]int{256, 512, 1024, 2048, 4096}, c.MTU) {
 		return fmt.Errorf("%s: the MTU is %d, not a power of two from 256 to 4096", c.Name, c.MTU)
+	}
+	if len(c.PKeys) > maxPKeys {
+		return fmt.Errorf("%s: %d partition keys are more than the %d that a table holds", c.Name, len(c.PKeys), maxPKeys)
 	}
 	return nil
 }
@@ -123,6 +128,7 @@ func (p Profile) settings() map[string]any {
 		"max_reads": p.MaxReads, "max_message": p.MaxMessage,
 		"max_inline": p.MaxInline, "inline_grant": p.InlineGrant, "ignores_inline": flag(p.IgnoresInline),
 		"drops_read_sges": flag(p.DropsReadSGEs), "read_queue": p.ReadQueue, "posts_only_in_rts": flag(p.PostsOnlyInRTS),
+		"repeats_first_sge": flag(p.RepeatsFirstSGE), "inlines_first_sge": flag(p.InlinesFirstSGE),
 		"assumes_sge": p.AssumesSGE, "assumes_recv_sge": flag(p.AssumesRecvSGE), "no_solicited_arm": flag(p.NoSolicitedArm),
 	}
 }

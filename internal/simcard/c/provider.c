@@ -34,9 +34,22 @@ static int post_within_read_queue(struct ibv_qp *qp, struct ibv_send_wr *wr, u32
 	return error;
 }
 
+// as_written returns the SGEs that the provider gives its card. They may lie in room.
+static struct ibv_sge *as_written(const struct card *card, struct ibv_sge *list, int n, struct ibv_sge room[MAX_SPANS]) {
+	if (!card->repeats_first_sge || n > MAX_SPANS)
+		return list;
+	for (int i = 0; i < n; i++)
+		room[i] = list[0];
+	return room;
+}
+
 static int post_one(const struct card *card, struct ibv_qp *qp, struct ibv_send_wr wr) {
 	u64 length = 0;
 	u32 regions = 0;
+	struct ibv_sge room[MAX_SPANS];
+	wr.sg_list = as_written(card, wr.sg_list, wr.num_sge, room);
+	if (card->inlines_first_sge && wr.send_flags & IBV_SEND_INLINE)
+		wr.num_sge = 1;
 	if ((card->assumes_sge >> wr.opcode & 1 && !wr.num_sge) || (card->drops_read_sges && wr.opcode == IBV_WR_RDMA_READ))
 		wr.num_sge = 1;
 	for (int i = 0; i < wr.num_sge; i++) {
@@ -73,6 +86,8 @@ static int post_recv_as_other(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct 
 	bool refused = card->posts_only_in_rts && (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR);
 	for (; wr; wr = wr->next) {
 		struct ibv_recv_wr one = {.wr_id = wr->wr_id, .sg_list = wr->sg_list, .num_sge = wr->num_sge ? wr->num_sge : (int)card->assumes_recv_sge};
+		struct ibv_sge room[MAX_SPANS];
+		one.sg_list = as_written(card, one.sg_list, one.num_sge, room);
 		int error = refused ? EINVAL : real.post_recv(qp, &one, &(struct ibv_recv_wr *){NULL});
 		if (error) {
 			*bad = wr;

@@ -34,7 +34,7 @@ typedef uint64_t u64;
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-enum { MAX_CARDS = 32, MAX_GIDS = 64, MAX_PKEYS = 64, MAX_OBJECTS = 1 << 17, MAX_SPANS = 64, PAGE = 4096 };
+enum { MAX_CARDS = 32, MAX_GIDS = 64, MAX_PKEYS = 128, MAX_OBJECTS = 1 << 17, MAX_SPANS = 64, PAGE = 4096 };
 
 // machine.c. The settings are written by settings.go, and explained by its types.
 
@@ -45,7 +45,7 @@ enum { MAX_CARDS = 32, MAX_GIDS = 64, MAX_PKEYS = 64, MAX_OBJECTS = 1 << 17, MAX
 	X(vendor) X(part) X(iwarp) X(services) X(opcodes) X(window_caps) X(has_alloc_mw) X(atomics)    \
 	X(max_srq) X(max_depth) X(max_cqe) X(max_sge) X(max_read_sge) X(max_reads) X(max_message)      \
 	X(max_inline) X(inline_grant) X(ignores_inline) X(drops_read_sges) X(read_queue) X(posts_only_in_rts) \
-	X(assumes_sge) X(assumes_recv_sge) X(no_solicited_arm) X(swapped_atomics)
+	X(assumes_sge) X(assumes_recv_sge) X(no_solicited_arm) X(swapped_atomics) X(repeats_first_sge) X(inlines_first_sge)
 #define FIELD(name) u64 name;
 
 enum link { LINK_UP, LINK_DOWN, LINK_CUT, LINK_STALLED, LINK_UNPLUGGED };
