@@ -61,8 +61,8 @@ func (c *core) describe(d *rdma.Device) error {
 	c.stopped = make(chan struct{})
 	c.iwarp, c.atomics, c.maxReadSGE, c.maxMessage = d.Info().IWARP, attr.Atomics, max(attr.MaxReadSGE, 1), math.MaxInt32
 	c.mustPad = attr.VendorID == driver.VendorMellanox || d.Info().Software
-	reads := driver.ProviderOf(attr.VendorID).MaxPostedReads
-	if c.maxPostedReads = cmp.Or(reads, math.MaxInt); c.iwarp || reads > 0 {
+	c.maxPostedReads = cmp.Or(driver.ProviderOf(attr.VendorID).MaxPostedReads, math.MaxInt)
+	if c.iwarp {
 		c.maxReadSGE = 1
 	}
 	for n := 1; n <= attr.Ports; n++ {

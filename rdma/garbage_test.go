@@ -11,7 +11,8 @@ import (
 
 // The requests are built on the stack each time, so this also shows that none escapes.
 func TestDataPathMakesNoGarbage(t *testing.T) {
-	a, b := pair(t, rdma.QPConfig{SendSGE: 2})
+	sges := twoSGEs(t)
+	a, b := pair(t, rdma.QPConfig{SendSGE: sges})
 	var ah *rdma.AH
 	var ud *end
 	if a.offers(rdma.UD) {
@@ -34,7 +35,7 @@ func TestDataPathMakesNoGarbage(t *testing.T) {
 		ok(t, err)
 		_, err = a.qp.PostSend([]rdma.SendRequest{
 			{Op: rdma.OpWrite, SGEs: []rdma.SGE{from}, RemoteAddr: write.RemoteAddr, RemoteKey: write.RemoteKey},
-			{Op: rdma.OpSend, SGEs: []rdma.SGE{from, from}, Flags: rdma.Signaled},
+			{Op: rdma.OpSend, SGEs: []rdma.SGE{from, from}[:sges], Flags: rdma.Signaled},
 		})
 		ok(t, err)
 		finish(a)

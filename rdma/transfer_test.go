@@ -61,7 +61,18 @@ func TestWriteAndRead(t *testing.T) {
 	b.quiet()
 }
 
+// twoSGEs is 1 on a device that allows no more.
+func twoSGEs(t *testing.T) int {
+	e, _ := pair(t, rdma.QPConfig{})
+	return min(2, e.dev.Attr().MaxSGE)
+}
+
 func TestScatterGather(t *testing.T) {
+	if twoSGEs(t) == 1 {
+		e, _ := pair(t, rdma.QPConfig{SendSGE: 1})
+		refused(t, e.try(message(e.sges(0, 4, 8, 4))), syscall.EINVAL, "SendSGE")
+		return
+	}
 	a, b := pair(t, rdma.QPConfig{SendSGE: 4, RecvSGE: 4})
 	fill(a.buf, 2)
 	source := a.sges(9000, 5, 0, 0, 100, 5000, 20_000, 1)
@@ -133,13 +144,16 @@ func TestImmediates(t *testing.T) {
 }
 
 func TestInlineCopiesDuringThePost(t *testing.T) {
-	a, b := pair(t, rdma.QPConfig{Inline: 48, SendSGE: 2})
+	a, b := pair(t, rdma.QPConfig{Inline: 48, SendSGE: twoSGEs(t)})
 	n := 48
 	if !a.fullFeatured() {
 		n = min(n, a.qp.Capacity().Inline)
 	}
 	want := slices.Clone(fill(a.buf[:n], 5))
 	r := rdma.SendRequest{Op: rdma.OpSend, SGEs: a.sges(0, n/2, n/2, n-n/2), Flags: rdma.Inline}
+	if a.qp.Capacity().SendSGE == 1 {
+		r.SGEs = a.sges(0, n)
+	}
 	if a.iWARP() { // which has no way to stall the send
 		b.expect(1, b.sges(0, 48))
 	}

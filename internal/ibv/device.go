@@ -124,16 +124,20 @@ func (d *device) Attr() (driver.DeviceAttr, error) {
 	if err != nil {
 		return driver.DeviceAttr{}, err
 	}
-	a := d.limits
+	a, sges := d.limits, d.habits.SGEs
+	// Before release 41, libmlx5 writes a bind beyond the end of the send queue instead of
+	// wrapping it (efad77085), and the card binds the window to whatever the queue held.
+	// Release 41 has no symbol to tell it from 40.
+	overrunsBinds := dc && mlx5.since42 == 0
 	return driver.DeviceAttr{
 		Firmware: cString(a.fwVer[:]), VendorID: a.vendorID, PartID: a.vendorPartID, Ports: int(a.physPortCnt),
 		MaxMRSize: a.maxMrSize, MaxQP: int(a.maxQp), MaxQPDepth: int(a.maxQpWr),
-		MaxSGE: int(a.maxSge), MaxReadSGE: int(a.maxSgeRd), MaxCQ: int(a.maxCq), MaxCQDepth: int(a.maxCqe),
+		MaxSGE: sges(int(a.maxSge)), MaxReadSGE: sges(int(a.maxSgeRd)), MaxCQ: int(a.maxCq), MaxCQDepth: int(a.maxCqe),
 		MaxMR: int(a.maxMr), MaxPD: int(a.maxPd),
-		MaxSRQ: int(a.maxSrq), MaxSRQDepth: int(a.maxSrqWr), MaxSRQSGE: int(a.maxSrqSge),
+		MaxSRQ: int(a.maxSrq), MaxSRQDepth: int(a.maxSrqWr), MaxSRQSGE: sges(int(a.maxSrqSge)),
 		MaxReadsServed: int(a.maxQpRdAtom), MaxReadsIssued: int(a.maxQpInitRdAtom),
 		Atomics: a.atomicCap != atomicNone,
-		Windows: a.deviceCapFlags&(capWindow2A|capWindow2B) != 0 && d.c.ops.allocMw != 0,
+		Windows: a.deviceCapFlags&(capWindow2A|capWindow2B) != 0 && d.c.ops.allocMw != 0 && !overrunsBinds,
 		DC:      dc,
 	}, nil
 }

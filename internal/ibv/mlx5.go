@@ -71,6 +71,7 @@ type cDataBuf struct {
 
 var mlx5 struct {
 	isSupported, createQP, qpExFromQPEx uintptr
+	since42                             uintptr // never called: 0 in an older release
 }
 
 var libmlx5 = library{
@@ -80,6 +81,7 @@ var libmlx5 = library{
 		{"mlx5dv_create_qp", &mlx5.createQP},
 		{"mlx5dv_qp_ex_from_ibv_qp_ex", &mlx5.qpExFromQPEx},
 	},
+	optional: []symbol{{"mlx5dv_create_steering_anchor", &mlx5.since42}},
 }
 
 var loadMLX5 = untilSuccess(libmlx5.load)

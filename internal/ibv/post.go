@@ -79,6 +79,12 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 			wr.sgList = c.sges.address(0)
 		default:
 			copy(sges, r.SGEs)
+			if r.Flags&driver.Inline != 0 && q.dev.habits.InlinesOneSGE {
+				if err := q.joined.reserve(len(reqs) * q.capacity.Inline); err != nil {
+					return 0, err
+				}
+				sges[0], wr.numSge = q.joinInline(i, r.SGEs), 1
+			}
 		}
 		wr.opcode, wr.sendFlags, wr.immData = int32(r.Op), uint32(r.Flags), 0
 		*(*cRDMAWR)(unsafe.Pointer(&wr.wr)) = cRDMAWR{r.RemoteAddr, r.RemoteKey}
@@ -99,6 +105,19 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 		err = q.explainRefusal(err, reqs[n].Op == driver.OpRead)
 	}
 	return n, err
+}
+
+// joinInline copies the parts of a list's i-th request into one. The length is
+// theirs even if they do not fit, so that the provider refuses it.
+func (q *qp) joinInline(i int, parts []driver.SGE) (whole driver.SGE) {
+	size := q.capacity.Inline
+	room := q.joined.items[i*size:][:size]
+	whole.Addr = uint64(q.joined.address(i * size))
+	for _, part := range parts {
+		room = room[copy(room, unsafe.Slice(at[byte](uintptr(part.Addr)), part.Len)):]
+		whole.Len += part.Len
+	}
+	return whole
 }
 
 // fillRare sets what a plain send, write or read on a connection does not have.

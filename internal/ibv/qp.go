@@ -17,6 +17,7 @@ type qp struct {
 	capacity driver.Capacity
 	dci      *dcInitiator // nil on other kinds
 	sends    chain[cSendWR]
+	joined   array[byte] // see joinInline
 	recvs    receives
 }
 
@@ -52,10 +53,11 @@ func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	got := attr.capacity
+	got, habits := attr.capacity, p.dev.habits
 	q.capacity = driver.Capacity{
 		SendDepth: int(got.maxSendWr), RecvDepth: int(got.maxRecvWr),
-		SendSGE: int(got.maxSendSge), RecvSGE: int(got.maxRecvSge), Inline: min(int(got.maxInlineData), p.dev.habits.MaxInline),
+		SendSGE: habits.SGEs(int(got.maxSendSge)), RecvSGE: habits.SGEs(int(got.maxRecvSge)),
+		Inline: min(int(got.maxInlineData), habits.MaxInline),
 	}
 	if cfg.Type == driver.DCInitiator {
 		if err := q.openInitiator(sendCQ); err != nil {
@@ -124,6 +126,7 @@ func (q *qp) PostRecv(reqs []driver.RecvRequest) (int, error) {
 
 func (q *qp) Close() error {
 	q.sends.free()
+	q.joined.free()
 	q.recvs.free()
 	if q.dci != nil {
 		q.dci.inline.free()
