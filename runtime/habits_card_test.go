@@ -55,6 +55,23 @@ func wantScatteredRead(t *testing.T, card *simcard.Device, a, b rdmatest.End) {
 	wantBytes(t, got, data)
 }
 
+// wantGathered writes from two regions, inline and not, and sends from two.
+func wantGathered(t *testing.T, a, b rdmatest.End) {
+	for _, half := range []int{4, 64 << 10} {
+		data := testenv.Pattern(uint64(half), 2*half)
+		first, second := region(t, a.Runtime, data[:half]), region(t, a.Runtime, data[half:])
+		_, _, remote := share(t, b, a, make([]byte, len(data)), mr.Read|mr.Write)
+		check(t, a.Conn.Write(testenv.Context(t), remote, first, second))
+		back := region(t, a.Runtime, make([]byte, len(data)))
+		check(t, a.Conn.Read(testenv.Context(t), remote, back))
+		wantBytes(t, back.Bytes(), data)
+
+		sent := inBackground(func() error { return a.Conn.Send(testenv.Context(t), first, second) })
+		wantMessage(t, b.Conn, data)
+		check(t, sent())
+	}
+}
+
 func TestCardOfEachProviderCarriesTheRightBytes(t *testing.T) {
 	for _, p := range simcard.Profiles {
 		if p.Services&simcard.RC == 0 {
@@ -65,6 +82,7 @@ func TestCardOfEachProviderCarriesTheRightBytes(t *testing.T) {
 			pairOnCard(t, simcard.Card{Profile: p}, func(card *simcard.Device, a, b rdmatest.End) {
 				wantSmallMessages(t, card, a, b)
 				wantScatteredRead(t, card, a, b)
+				wantGathered(t, a, b)
 				_, _, remote := share(t, b, a, make([]byte, 200), mr.Read|mr.Write)
 				back := region(t, a.Runtime, make([]byte, 200))
 				for _, n := range []int{8, 33, 97, 200} {

@@ -57,6 +57,13 @@ func TestCardIsNotBelievedAboutInlineDataOrScatter(t *testing.T) {
 	})
 }
 
+func TestCardIsNotBelievedAboutGathering(t *testing.T) {
+	pairOnCard(t, altered(func(p *simcard.Profile) { p.RepeatsFirstSGE = true }), func(card *simcard.Device, a, b rdmatest.End) {
+		wantGathered(t, a, b)
+		wantScatteredRead(t, card, a, b)
+	})
+}
+
 func TestCardGetsNoPartAboveItsLargestMessage(t *testing.T) {
 	pairOnCard(t, altered(func(p *simcard.Profile) { p.MaxMessage = 1 << 20 }), func(_ *simcard.Device, a, b rdmatest.End) {
 		data := testenv.Pattern(1, 2<<20+1)

@@ -43,10 +43,17 @@ func (p *port) partSize() int {
 	return p.maxPart
 }
 
+// sendWidth is how many regions one send or write may gather.
+func (d *Device) sendWidth() int {
+	if d.lacks(gatheredWrites) {
+		return 1
+	}
+	return min(maxSGE, d.attr.MaxSGE)
+}
+
 // readWidth is how many regions one read may fill.
 func (d *Device) readWidth() int {
-	// A queue of reads that is counted in bytes holds the whole send queue only if each has one SGE.
-	if d.info.IWARP || driver.ProviderOf(d.attr.VendorID).MaxPostedReads > 0 || d.lacks(scatteredReads) {
+	if d.info.IWARP || d.lacks(scatteredReads) {
 		return 1
 	}
 	return max(min(maxSGE, d.attr.MaxSGE, d.attr.MaxReadSGE), 1)

@@ -158,7 +158,7 @@ func (c *Conn) Atomic(ctx context.Context, op driver.Opcode, word *mem.Remote, c
 }
 
 func (c *Conn) errNoAtomics() error {
-	return fmt.Errorf("verbena: %s has no atomics; use messages, or another transport: %w", c.device.info.Name, errors.ErrUnsupported)
+	return fmt.Errorf("verbena: %s has no atomics that are known to work; use messages, or another transport: %w", c.device.info.Name, errors.ErrUnsupported)
 }
 
 func (c *Conn) gather(ctx context.Context, r *request, remote *mem.Remote, local []mr.LocalMemoryRegion) error {

@@ -16,10 +16,10 @@ var (
 
 func (c *Conn) openQPs(at port) (err error) {
 	d := at.device
-	c.sq.maxSGE, c.sq.maxReadSGE, c.sq.maxPart = min(maxSGE, d.attr.MaxSGE), d.readWidth(), at.partSize()
+	c.sq.maxSGE, c.sq.maxReadSGE, c.sq.maxPart = d.sendWidth(), d.readWidth(), at.partSize()
 	cfg := rdma.QPConfig{
 		SendCQ: c.member.CQ(), RecvCQ: c.member.CQ(),
-		SendDepth: bulkSendDepth, RecvDepth: wire.MaxParts, SendSGE: c.sq.maxSGE, RecvSGE: 1,
+		SendDepth: bulkSendDepth, RecvDepth: wire.MaxParts, SendSGE: max(c.sq.maxSGE, c.sq.maxReadSGE), RecvSGE: 1,
 		Port: at.number, GIDIndex: at.gidIndex,
 	}
 	inlines := softwareInline

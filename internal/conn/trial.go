@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -22,6 +23,7 @@ type Ability int
 const (
 	transfers Ability = iota
 	inlineData
+	gatheredWrites
 	scatteredReads
 	atomics
 	windows
@@ -35,6 +37,7 @@ var abilities = [abilityCount]struct {
 }{
 	transfers:      {"writes, reads and empty messages", "the card is not used", (*loop).tryTransfers},
 	inlineData:     {"inline writes", "nothing is sent inline", (*loop).tryInline},
+	gatheredWrites: {"writes from several regions", "each region gets a send or write of its own", (*loop).tryGather},
 	scatteredReads: {"reads into several regions", "each region gets a read of its own", (*loop).tryScatter},
 	atomics:        {"atomics", "they are unsupported", (*loop).tryAtomics},
 	windows:        {"memory windows", "leases are registrations", (*loop).tryWindows},
@@ -66,18 +69,37 @@ var (
 	errNotClaimed = errors.New("the card does not claim it")
 	// errNotBegun marks a failure that may pass, such as a shortage of locked memory.
 	errNotBegun = errors.New("it could not begin, and is repeated at the next connection")
-	// errUnanswered is no fault by itself: a port need not reach its own address.
+	// errUnanswered is no fault by itself: a link can flap, and a port need not reach its own address.
 	errUnanswered = errors.New("the port did not answer itself")
+)
+
+// An unanswered trial takes a second, so the pause before it is repeated grows.
+const (
+	firstTrialPause = time.Second
+	maxTrialPause   = 15 * time.Minute
 )
 
 // trial is a device's.
 type trial struct {
 	found atomic.Pointer[Findings]
+
 	mu    sync.Mutex // held while it runs
+	pause time.Duration
+	next  time.Time // before which an unanswered one is not repeated
 }
 
-// lacks reports whether the device was found to lack a.
+// due is called with t.mu held.
+func (t *trial) due() bool {
+	f := t.found.Load()
+	return f == nil || errors.Is(f.Unfinished, errNotBegun) || errors.Is(f.Unfinished, errUnanswered) && time.Now().After(t.next)
+}
+
+// lacks reports whether the device was found to lack a. An iWARP card has no
+// trial, and so is taken to lack all that the runtime can do without.
 func (d *Device) lacks(a Ability) bool {
+	if d.info.IWARP && d.attr.VendorID != driver.VendorSoftIWARP {
+		return a != transfers
+	}
 	f := d.trial.found.Load()
 	return f != nil && f.Failed[a] != nil
 }
@@ -107,20 +129,30 @@ func (e *Env) chooseTried(socket net.Addr) (port, error) {
 	}
 }
 
-// try gives the port's device its trial, once. Two queue pairs of iWARP need the
-// connection manager, so it has none. Nor has Soft-RoCE, whose habits are known.
+// try gives the port's device its trial, or the rest of one. Two queue pairs of iWARP
+// need the connection manager, so it has none. Nor has Soft-RoCE, whose habits are known.
 func (e *Env) try(at port) {
 	d := at.device
 	if d.info.IWARP || d.attr.VendorID == driver.VendorSoftRoCE {
 		return
 	}
-	d.trial.mu.Lock()
-	defer d.trial.mu.Unlock()
-	if f := d.trial.found.Load(); f == nil || errors.Is(f.Unfinished, errNotBegun) {
-		f = tryRest(at, f)
-		f.warn(e.cfg.Log.With(zap.String("device", d.info.Name)))
-		d.trial.found.Store(f)
+	t := &d.trial
+	if f := t.found.Load(); f == nil || !errors.Is(f.Unfinished, errUnanswered) {
+		t.mu.Lock()
+	} else if !t.mu.TryLock() {
+		return // only the connection that repeats it waits
 	}
+	defer t.mu.Unlock()
+	if !t.due() {
+		return
+	}
+	f := tryRest(at, t.found.Load())
+	if errors.Is(f.Unfinished, errUnanswered) {
+		t.pause = min(max(4*t.pause, firstTrialPause), maxTrialPause)
+		t.next = time.Now().Add(t.pause)
+	}
+	f.warn(e.cfg.Log.With(zap.String("device", d.info.Name)))
+	t.found.Store(f)
 }
 
 // tryRest keeps what an earlier trial found, if there was one.
@@ -149,7 +181,7 @@ func tryRest(at port, earlier *Findings) *Findings {
 		case err == nil:
 			f.Passed[a] = true
 		case errors.Is(err, errNotClaimed):
-		case errors.Is(err, errNotBegun), a == transfers && errors.Is(err, errUnanswered):
+		case errors.Is(err, errNotBegun), errors.Is(err, errUnanswered):
 			f.Unfinished = err
 			return f
 		case a == transfers:

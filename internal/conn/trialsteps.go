@@ -75,12 +75,27 @@ func (l *loop) tryInline() error {
 	return l.wantTarget(want, l.whole())
 }
 
+func (l *loop) halves() []rdma.SGE {
+	const half = loopBytes / 2
+	return []rdma.SGE{l.sge(0, half), l.sge(half, half)}
+}
+
+func (l *loop) tryGather() error {
+	if l.at.device.sendWidth() < 2 {
+		return errNotClaimed
+	}
+	want := l.fill()
+	if err := l.run(l.borrower, rdma.SendRequest{Op: rdma.OpWrite, SGEs: l.halves()}); err != nil {
+		return err
+	}
+	return l.wantTarget(want, l.whole())
+}
+
 func (l *loop) tryScatter() error {
 	if l.at.device.readWidth() < 2 {
 		return errNotClaimed
 	}
-	const half = loopBytes / 2
-	return l.writeAndRead(l.sge(0, half), l.sge(half, half))
+	return l.writeAndRead(l.halves()...)
 }
 
 // tryAtomics checks their byte order too: no operand reads the same in the other.
