@@ -41,7 +41,7 @@ func TestSteadyStateMakesNoGarbage(t *testing.T) {
 	})
 }
 
-func TestIdleLinksAreSmall(t *testing.T) {
+func TestIdleLinksAllocateLittle(t *testing.T) {
 	inUse := func() int {
 		var m runtime.MemStats
 		runtime.GC()
