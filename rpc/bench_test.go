@@ -15,7 +15,7 @@ import (
 // Both ends are in this process, so the allocations are those of both.
 func BenchmarkCall(b *testing.B) {
 	for _, cfg := range testenv.Configs() {
-		for _, c := range []struct{ size, callers int }{{64, 1}, {64, 64}, {64 << 10, 8}} {
+		for _, c := range []struct{ size, callers int }{{64, 1}, {64, 64}, {64 << 10, 8}, {1 << 20, 1}, {16 << 20, 1}} {
 			b.Run(fmt.Sprintf("%s/%dB/callers=%d", cfg.Transports[0], c.size, c.callers), func(b *testing.B) {
 				f := start(b, cfg, 0)
 				wantEcho(b, f.client, nil)
