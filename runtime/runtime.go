@@ -156,7 +156,8 @@ func (rt *Runtime) closedOr(err error) error {
 }
 
 // Close closes every listener and connection, and waits as [Conn.Close] does.
-// Regions that are not yet freed stay readable.
+// It also waits for streams that are still delivering behind their own Close, and
+// reports it if any could not. Regions that are not yet freed stay readable.
 func (rt *Runtime) Close() (err error) {
 	rt.closeOnce.Do(func() {
 		rt.mu.Lock()
