@@ -63,7 +63,7 @@ type Config struct {
 	// RemoteAllocLimit is what one peer may hold through AllocRemote. If it is 0, that is refused.
 	RemoteAllocLimit int64
 	// PeerTimeout is the silence after which a peer is lost: 10 s if 0, and at least 10 ms.
-	// A shorter pause is survived, and a loss is reported within 1.25 times it.
+	// A shorter pause of its process is survived, and a loss is reported within 1.25 times it.
 	// It is stretched, by up to a minute, while either process has so many runnable
 	// goroutines that their turns take a good part of it.
 	PeerTimeout time.Duration
