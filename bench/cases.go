@@ -234,11 +234,6 @@ func costCases() []benchmark {
 
 func callCases() (cases []benchmark) {
 	for _, t := range onHost {
-		cases = append(cases, benchmark{
-			name: string(t) + "/rpc-cost", title: "a 64 B call", unit: report.Nanoseconds,
-			method: "Means, one at a time, both in the default mode: what rpc adds to the messages beneath it.",
-			ours:   verbena(t, perf.Spec{Op: perf.RPC, Size: small}, meanTime), peerName: "a bare round trip", peer: verbena(t, smallEcho, meanTime),
-		})
 		for _, callers := range []int{1, 64} {
 			cases = append(cases, benchmark{
 				name: fmt.Sprintf("%s/rpc-%d-allocs", t, callers), title: fmt.Sprintf("allocations of 64 B calls, %d at a time", callers),
@@ -287,10 +282,6 @@ func busyCases() (cases []benchmark) {
 			name: "among-idle", title: "one connection among 1,000 idle", target: atMost(1.2),
 			method: "Means of 64 B round trips. Each idle connection has a goroutine blocked in Recv at each end.",
 			ours:   mean.with(func(j *job) { j.Idle = 1000 }), peerName: "one alone", peer: mean,
-		}, {
-			name: "tail-bulk", title: "64 B round trip beside bulk writes",
-			method: "Medians, and the p99 of all runs together, while another goroutine repeats a 1 MiB Write on the same connection.",
-			ours:   echo.with(func(j *job) { j.Spec.Bulk = mib }), peerName: "without them", peer: echo,
 		}}
 		if t == runtime.TCP {
 			group = append(group, benchmark{

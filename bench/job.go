@@ -124,9 +124,8 @@ var programs = map[string]program{
 	"nothing":  {connect: func(*worker) (measurer, error) { return nil, nil }},
 
 	"stripe":      {serve: serveVerbena, connect: onRails((*railTest).all)},
-	"flap":        {serve: serveVerbena, connect: onRails((*railTest).flapLinks)},
+	"flap":        {serve: serveVerbena, connect: onRails((*railTest).flap)},
 	"card-stripe": {serve: serveVerbena, connect: onRails((*railTest).least)},
-	"card-flap":   {serve: serveVerbena, connect: onRails((*railTest).flapCards)},
 
 	"pages": {serve: lentPages.serve, connect: lentPages.connect},
 	"pool":  {serve: lentPool.serve, connect: lentPool.connect},

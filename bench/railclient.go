@@ -90,16 +90,8 @@ func (t *railTest) least() (reply, error) {
 	return r, err
 }
 
-func (t *railTest) flapCards() (reply, error) { return t.flap(fourCards.SetLink) }
-
-func (t *railTest) flapLinks() (reply, error) {
-	return t.flap(func(link int, working bool) error {
-		return configure(t.w.ctx, "ip link set veth%d %s", 2*link, map[bool]string{true: "up", false: "down"}[working])
-	})
-}
-
 // flap reports one operation, the longest.
-func (t *railTest) flap(set func(link int, working bool) error) (r reply, _ error) {
+func (t *railTest) flap() (r reply, _ error) {
 	const flaps, downtime = 8, 500 * time.Millisecond
 	began := time.Now()
 	calm, err := t.workUntil(func() bool { return time.Since(began) > downtime })
@@ -110,9 +102,9 @@ func (t *railTest) flap(set func(link int, working bool) error) (r reply, _ erro
 	for i := range flaps {
 		over := make(chan error, 1)
 		go func() {
-			err := set(i%t.rails, false)
+			err := fourCards.SetLink(i%t.rails, false)
 			time.Sleep(downtime)
-			over <- errors.Join(err, set(i%t.rails, true))
+			over <- errors.Join(err, fourCards.SetLink(i%t.rails, true))
 		}()
 		stall, err := t.workUntil(func() bool { return len(over) > 0 && t.allUp() })
 		if err = errors.Join(err, <-over, t.Check()); err != nil {

@@ -23,17 +23,11 @@ var fourCards = simcard.Machine{Cards: []simcard.Card{
 }}
 
 func railCases() []benchmark {
-	const (
-		writes = "Mean bandwidth of writes of one 1 MiB buffer on one connection, 2 outstanding for each rail. "
-		flaps  = "The longest of all blocking 128 KiB Writes, while each link in turn goes down for 0.5 s and comes back, 8 times in all. "
-		tent   = limit(50 * time.Millisecond)
-	)
+	const writes = "Mean bandwidth of writes of one 1 MiB buffer on one connection, 2 outstanding for each rail. "
 	striping := func(program string, rails int, d time.Duration) railJob {
 		return railJob{rails, job{Program: program, Spec: perf.Spec{Op: perf.Write, Size: mib, Depth: 2 * rails}, Statistic: rate, Duration: d}}
 	}
-	flapping := func(program string) railJob {
-		return railJob{2, job{Program: program, Spec: perf.Spec{Op: perf.Write, Size: 128 * kib}, Statistic: meanTime}}
-	}
+	flapping := railJob{2, job{Program: "flap", Spec: perf.Spec{Op: perf.Write, Size: 128 * kib}, Statistic: meanTime}}
 	one, two := striping("stripe", 1, 2*time.Second), striping("stripe", 2, 2*time.Second)
 	equal, unequal := megabits{20, 20}, megabits{20, 5}
 	return []benchmark{{
@@ -49,17 +43,14 @@ func railCases() []benchmark {
 		method: writes + "netem holds the links to 20 and 5 Mb/s, which Verbena is not told. The peer is the sum of one ib_write_bw on each, side by side.",
 		once:   true, ours: inLab{two, unequal}, peerName: "two ib_write_bw", peer: inLab{contender: sideBySide(unequal)},
 	}, {
-		name: "rxe/flaps", title: "the longest stall while two links flap", unit: report.Nanoseconds,
-		method: flaps + "The ip commands that do it share the emulated processors.",
-		once:   true, ours: inLab{contender: flapping("flap")}, peerName: "the simulated card's limit", peer: tent,
-	}, {
 		name: "card/rails", title: "1 MiB writes on the least used of four cards", unit: report.Bandwidth, target: atLeast(0.85),
 		method: writes + "Only the card that carried least counts. Each simulated card moves 50 MiB/s.",
 		ours:   striping("card-stripe", 4, 300*time.Millisecond), peerName: "one card alone", peer: striping("card-stripe", 1, 300*time.Millisecond),
 	}, {
 		name: "card/flaps", headline: true, title: "the longest stall while two links flap", unit: report.Nanoseconds, target: atMost(1),
-		method: flaps + "Each simulated card moves 50 MiB/s.",
-		once:   true, ours: flapping("card-flap"), peerName: "the limit", peer: tent,
+		method: "The longest of all blocking 128 KiB Writes, while each link in turn goes down for 0.5 s and comes back, 8 times in all. " +
+			"Each simulated card moves 50 MiB/s.",
+		once: true, ours: flapping, peerName: "the limit", peer: limit(50 * time.Millisecond),
 	}}
 }
 

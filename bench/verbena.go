@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"sync/atomic"
 
 	"github.com/verbena-rdma/verbena/internal/perf"
 	"github.com/verbena-rdma/verbena/runtime"
@@ -42,8 +41,6 @@ func connectVerbena(w *worker) (measurer, error) {
 		run = w.timing(tests)
 	case w.Probe:
 		run = probing(first.Workload, first.Bulk, w.Spec.Reads)
-	case first.Bulk != nil:
-		run = beside(first.Bulk, run)
 	}
 	return func() (reply, error) {
 		r, err := run()
@@ -65,22 +62,4 @@ func (c crowd) Check() error {
 		}
 	}
 	return nil
-}
-
-// beside repeats bulk throughout each run.
-func beside(bulk perf.Workload, run measurer) measurer {
-	return func() (reply, error) {
-		var over atomic.Bool
-		ended := make(chan error)
-		go func() {
-			err := bulk.Do(1)
-			for err == nil && !over.Load() {
-				err = bulk.Do(1)
-			}
-			ended <- errors.Join(err, bulk.Check())
-		}()
-		r, err := run()
-		over.Store(true)
-		return r, errors.Join(err, <-ended)
-	}
 }

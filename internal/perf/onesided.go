@@ -80,13 +80,9 @@ func newTransfers(e *end, token mr.Token) (_ Workload, err error) {
 	if w.back, err = e.alloc(e.span()); err != nil {
 		return nil, err
 	}
-	local := w.out
-	if e.Op == Read {
-		local = w.back
-	}
 	for i := range w.batch {
 		t := &w.batch[len(w.batch)-1-i] // in this order they cannot be merged into fewer requests
-		if t.Local, err = local.Slice(i*e.Size, e.Size); err != nil {
+		if t.Local, err = w.out.Slice(i*e.Size, e.Size); err != nil {
 			return nil, err
 		}
 		if t.Remote, err = w.remote.Slice(i*e.Size, e.Size); err != nil {
@@ -127,12 +123,10 @@ func (w *transfers) Do(n int) (err error) {
 
 func (w *transfers) start() future {
 	switch {
-	case w.Op == Write && w.Batch > 0:
+	case w.Batch > 0:
 		return w.conn.WriteBatch(w.ctx, w.batch)
 	case w.Op == Write:
 		return w.conn.WriteAsync(w.ctx, w.remote, w.out)
-	case w.Batch > 0:
-		return w.conn.ReadBatch(w.ctx, w.batch)
 	}
 	return w.conn.ReadAsync(w.ctx, w.remote, w.back)
 }

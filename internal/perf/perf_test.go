@@ -49,7 +49,7 @@ var specs = []Spec{
 	{Op: Echo, Size: 16}, {Op: Echo, Size: 100_000}, {Op: Echo, Size: 64, Bulk: 100_000},
 	{Op: Echo, Size: 64, Bulk: 100_000, Reads: 3, Tick: true},
 	{Op: Send, Size: 64}, {Op: Send, Size: 100_000, Depth: 3},
-	{Op: Read, Size: 64}, {Op: Read, Size: 64, Depth: 3}, {Op: Read, Size: 64, Depth: 2, Batch: 5},
+	{Op: Read, Size: 64}, {Op: Read, Size: 64, Depth: 3},
 	{Op: Write, Size: 64}, {Op: Write, Size: 64, Depth: 3}, {Op: Write, Size: 64, Depth: 2, Batch: 5},
 	{Op: Atomic, Size: 8, Depth: 3}, {Op: RPC, Size: 64}, {Op: RPC, Size: 5000, Depth: 3},
 }
@@ -109,6 +109,7 @@ func TestServerRefusesBadRequests(t *testing.T) {
 		`{"Op":"write","Size":-1}`:                      "the size is -1",
 		`{"Op":"write","Size":67108865}`:                "the size is",
 		`{"Op":"write","Size":4096,"Batch":16385}`:      "a batch is",
+		`{"Op":"read","Size":1,"Batch":2}`:              "only writes",
 		`{"Op":"rpc","Size":1,"Depth":-1}`:              "the depth is",
 		`{"Op":"echo","Size":1,"Bulk":1099511627776}`:   "the bulk size is",
 		`{"Op":"dance","Size":1}`:                       "is unknown",

@@ -39,9 +39,9 @@ type Spec struct {
 	Op    Op
 	Size  int
 	Depth int // calls outstanding at once; 0 is 1, which uses the blocking call
-	Batch int // for Read and Write: transfers in each call, which count as an operation each
-	Bulk  int // for Echo: the size of the transfers of [Test.Bulk]
-	Reads int // if not 0, those are reads, this many at once, and not single writes
+	Batch int // for Write: transfers in each call, which count as an operation each
+	Bulk  int // for Echo: the size of the reads of [Test.Bulk]
+	Reads int // how many of those are outstanding at once
 
 	// For Echo and Send: both ends read the cycle counter once for each message or
 	// round trip, because ucx_perftest cannot be told not to.
@@ -65,6 +65,8 @@ func (s Spec) Validate() error {
 		return fmt.Errorf("the depth is %d, and each caller has its own buffers; use at most %d for %d bytes", s.Depth, maxCallBytes/s.Size, s.Size)
 	case s.Bulk < 0 || s.Bulk > MaxSize:
 		return fmt.Errorf("the bulk size is %d; use at most %d bytes", s.Bulk, MaxSize)
+	case s.Batch != 0 && s.Op != Write:
+		return errors.New("only writes go in batches")
 	case s.Batch < 0 || s.Batch > MaxSize/s.Size:
 		return fmt.Errorf("a batch is %d transfers; use at most %d of this size", s.Batch, MaxSize/s.Size)
 	}
@@ -130,7 +132,7 @@ func recvJSON[T Spec | answer](ctx context.Context, e *end, v *T) error {
 // Test is the client's end of a test.
 type Test struct {
 	Workload
-	Bulk Workload // transfers on the same connection, if the Spec asks for them
+	Bulk Workload // reads on the same connection, if the Spec asks for them
 	end  *end
 }
 
@@ -143,10 +145,7 @@ func Open(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn, spec Spe
 	}
 	if err == nil && spec.Op == Echo && spec.Bulk > 0 {
 		bulk := *t.end
-		bulk.Spec = Spec{Op: Write, Size: spec.Bulk}
-		if spec.Reads > 0 {
-			bulk.Op, bulk.Depth = Read, spec.Reads
-		}
+		bulk.Spec = Spec{Op: Read, Size: spec.Bulk, Depth: spec.Reads}
 		t.Bulk, err = bulk.workload(token)
 	}
 	if err != nil {
