@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 
+	"github.com/verbena-rdma/verbena/internal/perf"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -27,10 +28,9 @@ func (d *dirt) check() error {
 	return nil
 }
 
-func connectAlloc(w *worker) (measurer, error) {
-	rt, err := runtime.New(runtime.Config{})
-	size, found := w.Spec.Size, new(dirt)
-	return w.timing(workload{func(n int) error {
+func connectAlloc(w *worker) measurer {
+	rt, size, found := must(runtime.New(runtime.Config{})), w.Spec.Size, new(dirt)
+	return w.timing(perf.Workload{Check: found.check, Do: func(n int) error {
 		for range n {
 			r, err := rt.Alloc(size)
 			if err != nil {
@@ -42,16 +42,16 @@ func connectAlloc(w *worker) (measurer, error) {
 			}
 		}
 		return nil
-	}, found.check}), err
+	}})
 }
 
-func connectHeap(w *worker) (measurer, error) {
+func connectHeap(w *worker) measurer {
 	size, found := w.Spec.Size, new(dirt)
-	return w.timing(workload{func(n int) error {
+	return w.timing(perf.Workload{Check: found.check, Do: func(n int) error {
 		for range n {
 			latestBlock = make([]byte, size)
 			found.touch(latestBlock)
 		}
 		return nil
-	}, found.check}), nil
+	}})
 }

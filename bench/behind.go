@@ -18,37 +18,36 @@ const probePause = time.Millisecond
 // probing times single operations of w, counting only those that begin while
 // load is doing n of its own. With no load, all count.
 func probing(w, load perf.Workload, n int) measurer {
-	if load == nil {
-		load = rest{}
+	if load.Do == nil {
+		load = rest
 	}
-	return func() (r reply, err error) {
+	return func() (r reply) {
 		for start := time.Now(); time.Since(start) < runLength; {
 			ended := make(chan error, 1)
 			go func() { ended <- load.Do(n) }()
-			for time.Sleep(probePause); len(ended) == 0 && err == nil; time.Sleep(probePause) {
+			for time.Sleep(probePause); len(ended) == 0; time.Sleep(probePause) {
 				began := time.Now()
-				err = w.Do(1)
+				check(w.Do(1))
 				took := time.Since(began)
 				r.Result.Ops++
 				r.Result.Elapsed += took
 				r.Result.Times.Add(took)
 			}
-			if err := errors.Join(err, <-ended); err != nil {
-				return r, err
-			}
+			check(<-ended)
 		}
 		if r.Result.Ops == 0 {
-			return r, errors.New("the load always ended before a probe could begin")
+			check(errors.New("the load always ended before a probe could begin"))
 		}
-		return r, errors.Join(w.Check(), load.Check())
+		check(errors.Join(w.Check(), load.Check()))
+		return r
 	}
 }
 
 // rest is no load.
-type rest struct{}
-
-func (rest) Do(int) error { time.Sleep(runLength); return nil }
-func (rest) Check() error { return nil }
+var rest = perf.Workload{
+	Do:    func(int) error { time.Sleep(runLength); return nil },
+	Check: func() error { return nil },
+}
 
 const (
 	lendMethod = "swap"
@@ -57,11 +56,8 @@ const (
 
 // serveLend's handler reads all that it is lent, and writes it back with the request at its end.
 // It replies with the end that it read.
-func serveLend(w *worker) error {
-	local, err := w.rt.Alloc(w.Spec.Bulk)
-	if err != nil {
-		return err
-	}
+func serveLend(w *worker) {
+	local := must(w.rt.Alloc(w.Spec.Bulk))
 	server := rpc.NewServer(rpc.ServerConfig{})
 	server.Handle(perf.Method, perf.EchoHandler)
 	server.Handle(lendMethod, func(ctx context.Context, req, reply []byte) ([]byte, error) {
@@ -73,16 +69,13 @@ func serveLend(w *worker) error {
 		copy(tail(local), req)
 		return reply, rpc.ConnFrom(ctx).Write(ctx, lent, local)
 	})
-	return w.serveCalls(server)
+	w.serveCalls(server)
 }
 
 func tail(r mr.LocalMemoryRegion) []byte { return r.Bytes()[r.Len()-lentTail:] }
 
-func connectLend(w *worker) (measurer, error) {
-	buf, err := w.rt.Alloc(w.Spec.Bulk)
-	if err != nil {
-		return nil, err
-	}
+func connectLend(w *worker) measurer {
+	buf := must(w.rt.Alloc(w.Spec.Bulk))
 	perf.Scramble(buf.Bytes())
 	client := w.newClient()
 	calls := perf.Calls(w.Spec, func(req, reply []byte) ([]byte, error) { return client.Call(w.ctx, perf.Method, req, reply) })
@@ -94,5 +87,5 @@ func connectLend(w *worker) (measurer, error) {
 		}
 		return append(reply, tail(buf)...), perf.CheckEcho(before, read)
 	})
-	return probing(calls, lends, 1), nil
+	return probing(calls, lends, 1)
 }

@@ -9,12 +9,8 @@ import (
 	"github.com/verbena-rdma/verbena/internal/perf"
 )
 
-func serveByteStream(w *worker) error {
-	l, err := w.netListen()
-	if err == nil {
-		go acceptAll(w, l.Accept, func(c net.Conn) error { return serveBytes(c, w.Spec) })
-	}
-	return err
+func serveByteStream(w *worker) {
+	go acceptAll(w, w.netListen().Accept, func(c net.Conn) error { return serveBytes(c, w.Spec) })
 }
 
 func serveBytes(c net.Conn, spec perf.Spec) error {
@@ -33,12 +29,12 @@ func serveBytes(c net.Conn, spec perf.Spec) error {
 }
 
 // connectByteStream is perf.Echo or perf.Send on a net.Conn.
-func connectByteStream(w *worker) (measurer, error) {
-	c, err := w.netDial(w.ctx, w.Server[0])
+func connectByteStream(w *worker) measurer {
+	c := must(w.netDial(w.ctx, w.Server[0]))
 	out := make([]byte, w.Spec.Size)
 	perf.Scramble(out)
 	if w.Spec.Op == perf.Send {
-		return w.timing(&byteSender{c, out}), err
+		return w.timing(sendingBytes(c, out))
 	}
 	in := make([]byte, len(out))
 	echo := func() error {
@@ -48,41 +44,32 @@ func connectByteStream(w *worker) (measurer, error) {
 		_, err := io.ReadFull(c, in)
 		return err
 	}
-	return w.timing(repeating(echo, func() error { return perf.CheckEcho(out, in) })), err
+	return w.timing(repeating(echo, func() error { return perf.CheckEcho(out, in) }))
 }
 
-// byteSender announces a number of blocks, sends them and awaits an answer. For
+// sendingBytes announces a number of blocks, sends them and awaits an answer. For
 // none, that is the checksum of the latest block.
-type byteSender struct {
-	conn net.Conn
-	out  []byte
-}
-
-func (w *byteSender) send(blocks int) (answer uint32, err error) {
-	if err := binary.Write(w.conn, binary.LittleEndian, uint32(blocks)); err != nil {
-		return 0, err
-	}
-	for range blocks {
-		if _, err := w.conn.Write(w.out); err != nil {
-			return 0, err
+func sendingBytes(c net.Conn, block []byte) perf.Workload {
+	var answer uint32
+	send := func(blocks int) error {
+		if err := binary.Write(c, binary.LittleEndian, uint32(blocks)); err != nil {
+			return err
 		}
+		for range blocks {
+			if _, err := c.Write(block); err != nil {
+				return err
+			}
+		}
+		return binary.Read(c, binary.LittleEndian, &answer)
 	}
-	err = binary.Read(w.conn, binary.LittleEndian, &answer)
-	return answer, err
-}
-
-func (w *byteSender) Do(n int) error {
-	_, err := w.send(n)
-	return err
-}
-
-func (w *byteSender) Check() error {
-	sum, err := w.send(0)
-	if err == nil && sum != crc32.ChecksumIEEE(w.out) {
-		return perf.ErrCorrupt
-	}
-	perf.Scramble(w.out)
-	return err
+	return perf.Workload{Do: send, Check: func() error {
+		err := send(0)
+		if err == nil && answer != crc32.ChecksumIEEE(block) {
+			return perf.ErrCorrupt
+		}
+		perf.Scramble(block)
+		return err
+	}}
 }
 
 func sinkBytes(c net.Conn, block []byte) error {

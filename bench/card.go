@@ -24,16 +24,10 @@ func (s *stage) install(m simcard.Machine) (dir string, env []string, err error)
 }
 
 // connectMessages holds both ends, so that no goroutine has to wake another.
-func connectMessages(w *worker) (measurer, error) {
-	l, err := w.listen()
-	if err != nil {
-		return nil, err
-	}
-	near, err := w.dial(l.Addr().String())
-	if err != nil {
-		return nil, err
-	}
-	far, err := l.Accept(w.ctx)
+func connectMessages(w *worker) measurer {
+	l := w.listen()
+	near := w.dial(l.Addr().String())
+	far := must(l.Accept(w.ctx))
 	out, in := make([]byte, w.Spec.Size), make([]byte, w.Spec.Size)
 	perf.Scramble(out)
 	exchange := func(n int) error {
@@ -47,7 +41,7 @@ func connectMessages(w *worker) (measurer, error) {
 		}
 		return nil
 	}
-	return w.timing(workload{exchange, func() error { return perf.CheckEcho(out, in) }}), err
+	return w.timing(perf.Workload{Do: exchange, Check: func() error { return perf.CheckEcho(out, in) }})
 }
 
 //go:embed verbsloop/loop.c

@@ -21,57 +21,47 @@ type worker struct {
 	rt  *runtime.Runtime // if the job has a transport
 }
 
-func (j job) newWorker(ctx context.Context) (w *worker, err error) {
-	w = &worker{job: j, ctx: ctx}
+func (j job) newWorker(ctx context.Context) *worker {
+	w := &worker{job: j, ctx: ctx}
 	if j.Transport != "" {
-		w.rt, err = runtime.New(runtime.Config{Transports: []runtime.Transport{j.Transport}, Device: j.Device, Poll: j.Poll, MaxMemory: j.MaxMemory})
+		w.rt = must(runtime.New(runtime.Config{Transports: []runtime.Transport{j.Transport}, Device: j.Device, Poll: j.Poll, MaxMemory: j.MaxMemory}))
 	}
-	return w, err
+	return w
 }
 
-func (w *worker) listenPlain() (net.Listener, error) {
-	l, err := net.Listen("tcp", loopback)
-	if err == nil {
-		w.Server = append(w.Server, l.Addr().String())
-	}
-	return l, err
+func (w *worker) listenPlain() net.Listener {
+	l := must(net.Listen("tcp", loopback))
+	w.Server = append(w.Server, l.Addr().String())
+	return l
 }
 
-func (w *worker) listen() (*runtime.Listener, error) {
+func (w *worker) listen() *runtime.Listener {
 	if w.OwnSocket {
-		l, err := w.listenPlain()
-		return w.rt.NewListener(l), err
+		return w.rt.NewListener(w.listenPlain())
 	}
-	l, err := w.rt.Listen(loopback)
-	if err == nil {
-		w.Server = append(w.Server, l.Addr().String())
-	}
-	return l, err
+	l := must(w.rt.Listen(loopback))
+	w.Server = append(w.Server, l.Addr().String())
+	return l
 }
 
-func (w *worker) dial(addr string) (c *runtime.Conn, err error) {
-	var socket net.Conn
-	if !w.OwnSocket {
-		c, err = w.rt.Dial(w.ctx, addr)
-	} else if socket, err = net.Dial("tcp", addr); err == nil {
-		c, err = w.rt.Client(w.ctx, socket)
-	}
-	if err != nil {
-		return nil, err
+func (w *worker) dial(addr string) (c *runtime.Conn) {
+	if w.OwnSocket {
+		c = must(w.rt.Client(w.ctx, must(net.Dial("tcp", addr))))
+	} else {
+		c = must(w.rt.Dial(w.ctx, addr))
 	}
 	if info := c.Info(); info.Transport != w.Transport || w.Device != "" && info.Device != w.Device {
-		return nil, fmt.Errorf("the connection uses %s on %s, not %s %s", info.Transport, info.Device, w.Transport, w.Device)
+		check(fmt.Errorf("the connection uses %s on %s, not %s %s", info.Transport, info.Device, w.Transport, w.Device))
 	}
-	return c, nil
+	return c
 }
 
 // netListen listens for streams on the job's transport, or for plain sockets if it has none.
-func (w *worker) netListen() (net.Listener, error) {
+func (w *worker) netListen() net.Listener {
 	if w.Transport == "" {
 		return w.listenPlain()
 	}
-	l, err := w.listen()
-	return stream.NewListener(l), err
+	return stream.NewListener(w.listen())
 }
 
 // netDial is the other end of netListen.
@@ -79,16 +69,12 @@ func (w *worker) netDial(_ context.Context, addr string) (net.Conn, error) {
 	if w.Transport == "" {
 		return net.Dial("tcp", addr)
 	}
-	c, err := w.dial(addr)
-	return stream.New(c), err
+	return stream.New(w.dial(addr)), nil
 }
 
-func (w *worker) serveConns(serve func(*runtime.Conn) error) error {
-	l, err := w.listen()
-	if err == nil {
-		go acceptAll(w, func() (*runtime.Conn, error) { return l.Accept(w.ctx) }, serve)
-	}
-	return err
+func (w *worker) serveConns(serve func(*runtime.Conn) error) {
+	l := w.listen()
+	go acceptAll(w, func() (*runtime.Conn, error) { return l.Accept(w.ctx) }, serve)
 }
 
 func acceptAll[Conn any](w *worker, accept func() (Conn, error), serve func(Conn) error) {
@@ -102,16 +88,13 @@ func acceptAll[Conn any](w *worker, accept func() (Conn, error), serve func(Conn
 	}
 }
 
-func (w *worker) serveCalls(server *rpc.Server) error {
-	l, err := w.listen()
-	if err == nil {
-		go func() { w.complain(server.Serve(l)) }()
-	}
-	return err
+func (w *worker) serveCalls(server *rpc.Server) {
+	l := w.listen()
+	go func() { w.complain(server.Serve(l)) }()
 }
 
 func (w *worker) newClient() *rpc.Client {
-	return rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return w.dial(w.Server[0]) })
+	return rpc.NewClient(func(context.Context) (*runtime.Conn, error) { return w.dial(w.Server[0]), nil })
 }
 
 // complain reports a server's error, unless the process is ending anyway, as it

@@ -34,49 +34,39 @@ func echoAll(ctx context.Context, c *runtime.Conn) error {
 	}
 }
 
-func (w *worker) dialFleet() (fleet, error) {
+func (w *worker) dialFleet() fleet {
 	f := make(fleet, w.Idle)
-	dial := func(c **runtime.Conn) (err error) {
-		*c, err = w.dial(w.Server[fleetAddr])
-		return err
-	}
+	dial := func(c **runtime.Conn) { *c = w.dial(w.Server[fleetAddr]) }
 	first := min(len(f), 1000) // enough to tell how many descriptors the rest need
-	before, err := openDescriptors()
-	if err == nil {
-		err = f[:first].each(dial)
+	before := openDescriptors()
+	f[:first].each(dial)
+	if first < len(f) {
+		if need, have := before+(openDescriptors()-before)*len(f)/first, descriptorLimit(); need > have {
+			check(doesNotFit(fmt.Sprintf("%d connections need ulimit -n of about %d, and it cannot be raised from %d", len(f), need, have)))
+		}
+		f[first:].each(dial)
 	}
-	if err != nil || first == len(f) {
-		return f, err
-	}
-	after, err := openDescriptors()
-	if err != nil {
-		return nil, err
-	}
-	if need, have := before+(after-before)*len(f)/first, descriptorLimit(); need > have {
-		return nil, doesNotFit(fmt.Sprintf("%d connections need ulimit -n of about %d, and it cannot be raised from %d", len(f), need, have))
-	}
-	return f, f[first:].each(dial)
+	return f
 }
 
-func (f fleet) each(do func(**runtime.Conn) error) error {
+func (f fleet) each(do func(**runtime.Conn)) {
 	var next atomic.Int64
-	return perf.Share(len(f), fleetDialers, func(int) error { return do(&f[next.Add(1)-1]) })
+	check(perf.Share(len(f), fleetDialers, func(int) error { do(&f[next.Add(1)-1]); return nil }))
 }
 
 // park leaves a goroutine blocked in Recv on each connection.
 func (f fleet) park(ctx context.Context) {
 	for _, c := range f {
-		go func() { _, _ = c.Recv(ctx) }() // alive reports a failure
+		go func() { _, _ = c.Recv(ctx) }() // checkAlive reports a failure
 	}
 }
 
-func (f fleet) alive() error {
+func (f fleet) checkAlive() {
 	for _, c := range f {
 		if err := c.Err(); err != nil {
-			return fmt.Errorf("an idle connection ended: %w", err)
+			check(fmt.Errorf("an idle connection ended: %w", err))
 		}
 	}
-	return nil
 }
 
 // burst is messages that are all sent before their echoes are received.
@@ -90,42 +80,31 @@ func bursts(t runtime.Transport) []burst {
 	return []burst{{160, 16}, {10, 32 * kib}, {1, fleetBulk}}
 }
 
-func (b burst) exchange(ctx context.Context, c *runtime.Conn, pattern []byte) error {
+func (b burst) exchange(ctx context.Context, c *runtime.Conn, pattern []byte) {
 	for range b.count {
-		if err := c.SendBytes(ctx, pattern[:b.size]); err != nil {
-			return err
-		}
+		check(c.SendBytes(ctx, pattern[:b.size]))
 	}
 	for range b.count {
-		message, err := c.Recv(ctx)
-		if err != nil {
-			return err
+		message := must(c.Recv(ctx))
+		if !bytes.Equal(message.Bytes(), pattern[:b.size]) {
+			check(perf.ErrCorrupt)
 		}
-		same := bytes.Equal(message.Bytes(), pattern[:b.size])
 		_ = message.Free()
-		if !same {
-			return perf.ErrCorrupt
-		}
 	}
-	return nil
 }
 
 // connectFleet dials in its run, so that the run's growth in memory is the fleet's.
-func connectFleet(w *worker) (measurer, error) {
+func connectFleet(w *worker) measurer {
 	pattern := make([]byte, fleetBulk)
 	perf.Scramble(pattern)
-	return func() (reply, error) {
-		f, err := w.dialFleet()
-		if err != nil {
-			return reply{}, err
-		}
+	return func() reply {
+		f := w.dialFleet()
 		for _, b := range bursts(w.Transport) {
-			if err := f.each(func(c **runtime.Conn) error { return b.exchange(w.ctx, *c, pattern) }); err != nil {
-				return reply{}, err
-			}
+			f.each(func(c **runtime.Conn) { b.exchange(w.ctx, *c, pattern) })
 		}
 		f.park(w.ctx)
 		time.Sleep(fleetRest)
-		return reply{}, f.alive()
-	}, nil
+		f.checkAlive()
+		return reply{}
+	}
 }

@@ -45,17 +45,11 @@ func (rawCodec) Unmarshal(data mem.BufferSlice, v any) error {
 	return nil
 }
 
-func serveGRPC(w *worker) error {
-	l, err := w.netListen()
-	if err != nil {
-		return err
-	}
-	echo := func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+func serveGRPC(w *worker) {
+	w.serveMethod(w.netListen(), func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
 		message := new([]byte)
 		return message, decode(message)
-	}
-	w.serveMethod(l, echo)
-	return nil
+	})
 }
 
 // serveMethod starts a server whose only method is grpcMethod.
@@ -70,16 +64,16 @@ func (w *worker) serveMethod(l net.Listener, h grpc.MethodHandler) {
 // grpcBuffer is grpc-go's default, or more for large replies, which then take fewer system calls.
 func (j job) grpcBuffer() int { return min(max(j.Spec.Size, 32*kib), 256*kib) }
 
-func (j job) dialGRPC(dial func(context.Context, string) (net.Conn, error)) (*grpc.ClientConn, error) {
-	return grpc.NewClient("passthrough:///"+j.Server[0], grpc.WithContextDialer(dial), grpc.WithReadBufferSize(j.grpcBuffer()),
+func (j job) dialGRPC(dial func(context.Context, string) (net.Conn, error)) *grpc.ClientConn {
+	return must(grpc.NewClient("passthrough:///"+j.Server[0], grpc.WithContextDialer(dial), grpc.WithReadBufferSize(j.grpcBuffer()),
 		grpc.WithStaticStreamWindowSize(grpcWindow), grpc.WithStaticConnWindowSize(grpcWindow), grpc.WithIdleTimeout(0),
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.ForceCodecV2(rawCodec{})))
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.ForceCodecV2(rawCodec{}))))
 }
 
-func connectGRPC(w *worker) (measurer, error) {
-	conn, err := w.dialGRPC(w.netDial)
+func connectGRPC(w *worker) measurer {
+	conn := w.dialGRPC(w.netDial)
 	return w.timing(perf.Calls(w.Spec, func(req, reply []byte) ([]byte, error) {
 		err := conn.Invoke(w.ctx, grpcMethod, &req, &reply)
 		return reply, err
-	})), err
+	}))
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -80,13 +79,7 @@ func (j job) sample(o outcome) sample {
 		}
 		return sample{value: float64(total) / float64(o.Result.AllOps)}
 	case serverPeak:
-		trace := o.after[1].Trace
-		var steps []string
-		for tenth := range slices.Chunk(trace, (len(trace)+9)/10) {
-			steps = append(steps, report.Round(float64(slices.Max(tenth))/mib))
-		}
-		note := fmt.Sprintf("all %d calls answered; the server's MiB over time: %s", o.Result.AllOps, strings.Join(steps, ", "))
-		return sample{value: float64(slices.Max(trace)), note: note}
+		return sample{value: float64(o.after[1].Peak), note: fmt.Sprintf("all %d calls answered", o.Result.AllOps)}
 	default:
 		var ends [2]float64
 		var notes []string
@@ -102,13 +95,13 @@ func (j job) sample(o outcome) sample {
 
 // program is the code of a contender.
 type program struct {
-	serve   func(*worker) error             // if there is a server, starts it
-	connect func(*worker) (measurer, error) // readies the client
+	serve   func(*worker)          // if there is a server, starts it
+	connect func(*worker) measurer // readies the client
 	version string
 }
 
 // measurer makes one run.
-type measurer func() (reply, error)
+type measurer func() reply
 
 var programs = map[string]program{
 	"verbena":  {serve: serveVerbena, connect: connectVerbena},
@@ -121,7 +114,7 @@ var programs = map[string]program{
 	"alloc":    {connect: connectAlloc},
 	"heap":     {connect: connectHeap},
 	"message":  {connect: connectMessages},
-	"nothing":  {connect: func(*worker) (measurer, error) { return nil, nil }},
+	"nothing":  {connect: func(*worker) measurer { return nil }},
 
 	"stripe":      {serve: serveVerbena, connect: onRails((*railTest).all)},
 	"flap":        {serve: serveVerbena, connect: onRails((*railTest).flap)},
@@ -135,34 +128,23 @@ var programs = map[string]program{
 	"web-shared": {serve: serveWeb, connect: connectWeb},
 }
 
-// workload makes a perf.Workload of two functions.
-type workload struct {
-	do    func(n int) error
-	check func() error
+// timing measures w as the job's statistic needs.
+func (j job) timing(w perf.Workload) measurer {
+	d := cmp.Or(j.Duration, runLength)
+	return func() reply {
+		if j.Statistic == medianTime {
+			return reply{Result: must(perf.Latency(w, d, 1))}
+		}
+		return reply{Result: must(perf.Throughput(w, d, j.Spec.Unit()*max(j.Active, 1)))}
+	}
 }
 
-func (w workload) Do(n int) error { return w.do(n) }
-func (w workload) Check() error   { return w.check() }
-
 // repeating is the workload of an operation beside which a call costs nothing.
-func repeating(op, check func() error) workload {
-	return workload{func(n int) (err error) {
+func repeating(op, verify func() error) perf.Workload {
+	return perf.Workload{Check: verify, Do: func(n int) (err error) {
 		for ; n > 0 && err == nil; n-- {
 			err = op()
 		}
 		return err
-	}, check}
-}
-
-// timing measures w as the job's statistic needs.
-func (j job) timing(w perf.Workload) measurer {
-	d := cmp.Or(j.Duration, runLength)
-	return func() (r reply, err error) {
-		if j.Statistic == medianTime {
-			r.Result, err = perf.Latency(w, d, 1)
-		} else {
-			r.Result, err = perf.Throughput(w, d, j.Spec.Unit()*max(j.Active, 1))
-		}
-		return r, err
-	}
+	}}
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -24,46 +23,28 @@ func thisMachine() report.Machine {
 }
 
 // statusBytes is a field of the kernel's account of this process's memory.
-func statusBytes(field string) (n int64, err error) {
-	text, err := os.ReadFile("/proc/self/status")
-	if err != nil {
-		return 0, err
-	}
-	_, rest, _ := strings.Cut(string(text), "\n"+field+":")
-	_, err = fmt.Sscan(rest, &n)
-	return n * kib, err
+func statusBytes(field string) (n int64) {
+	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/status"))), "\n"+field+":")
+	must(fmt.Sscan(rest, &n))
+	return n * kib
 }
 
 // footprint is this process's own memory, and what it shares with its peer. A
 // shared page stays in memory when it leaves a process's resident set, so those
 // are counted by asking which pages of each shared mapping exist.
-func footprint() (own, shared int64, err error) {
-	anonymous, errAnon := statusBytes("RssAnon")
-	files, errFile := statusBytes("RssFile") // a device's queues are among these
-	maps, err := os.ReadFile("/proc/self/maps")
-	if err := errors.Join(errAnon, errFile, err); err != nil {
-		return 0, 0, err
-	}
-	for line := range strings.Lines(string(maps)) {
+func footprint() (own, shared int64) {
+	own = statusBytes("RssAnon") + statusBytes("RssFile") // a device's queues are among the files
+	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/maps")))) {
 		var (
 			from, to uintptr
 			rights   string
 		)
-		if _, err := fmt.Sscanf(line, "%x-%x %s", &from, &to, &rights); err != nil {
-			return 0, 0, err
-		}
+		must(fmt.Sscanf(line, "%x-%x %s", &from, &to, &rights))
 		if strings.HasSuffix(rights, "s") && strings.HasSuffix(line, "(deleted)\n") { // as memory with no name appears
-			n, err := bytesInCore(from, to-from)
-			if err != nil {
-				return 0, 0, err
-			}
-			shared += n
+			shared += must(bytesInCore(from, to-from))
 		}
 	}
-	return anonymous + files, shared, nil
+	return own, shared
 }
 
-func openDescriptors() (int, error) {
-	entries, err := os.ReadDir("/proc/self/fd")
-	return len(entries), err
-}
+func openDescriptors() int { return len(must(os.ReadDir("/proc/self/fd"))) }

@@ -7,10 +7,7 @@ import (
 )
 
 func TestSharedPagesCountAfterLeavingTheResidentSet(t *testing.T) {
-	_, before, err := footprint()
-	if err != nil {
-		t.Fatal(err)
-	}
+	_, before := footprint()
 	pages, err := unix.Mmap(-1, 0, 4*mib, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON)
 	if err != nil {
 		t.Fatal(err)
@@ -20,7 +17,7 @@ func TestSharedPagesCountAfterLeavingTheResidentSet(t *testing.T) {
 	if err := unix.Madvise(pages, unix.MADV_DONTNEED); err != nil {
 		t.Fatal(err)
 	}
-	if _, after, err := footprint(); err != nil || after-before != 2*mib {
-		t.Errorf("shared memory grew by %d, %v; want 2 MiB", after-before, err)
+	if _, after := footprint(); after-before != 2*mib {
+		t.Errorf("shared memory grew by %d; want 2 MiB", after-before)
 	}
 }

@@ -38,7 +38,8 @@ type settings struct {
 
 func main() {
 	if text := os.Getenv(jobVariable); text != "" {
-		os.Exit(work(text))
+		work(text)
+		os.Exit(0)
 	}
 	raiseDescriptorLimit()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

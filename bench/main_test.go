@@ -65,6 +65,19 @@ func TestMistakesNameTheCure(t *testing.T) {
 	}
 }
 
+func TestAWorkersFailureIsItsReply(t *testing.T) {
+	for _, program := range []string{"verbena", "message"} { // in a server, and in a client
+		s := &stage{ctx: t.Context()}
+		_, err := job{Program: program, Transport: "pigeon"}.start(s)
+		if err == nil || !strings.Contains(err.Error(), "pigeon") {
+			t.Errorf("%s: got %v", program, err)
+		}
+		if err := s.clear(nil); err != nil {
+			t.Errorf("%s: its process ended with %v", program, err)
+		}
+	}
+}
+
 func TestEachSeriesLeadsEquallyOften(t *testing.T) {
 	for count := 2; count <= 3; count++ {
 		var (

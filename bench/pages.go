@@ -51,7 +51,7 @@ func pageCases() (cases []benchmark) {
 // paging is a way to have pages filled: the client owns them, and the server writes.
 type paging struct {
 	// open returns the call that has some pages of p filled.
-	open func(ctx context.Context, c *runtime.Conn, p *pagePool) (request func(numbers []int) error, err error)
+	open func(ctx context.Context, c *runtime.Conn, p *pagePool) (request func(numbers []int) error)
 	// fill answers requests with the bytes of sources.
 	fill func(ctx context.Context, c *runtime.Conn, sources []mr.LocalMemoryRegion) error
 }
@@ -61,7 +61,7 @@ var (
 	lentPool  = paging{openPool, fillPool}
 )
 
-func openPages(ctx context.Context, c *runtime.Conn, p *pagePool) (func([]int) error, error) {
+func openPages(ctx context.Context, c *runtime.Conn, p *pagePool) func([]int) error {
 	list := make([]mr.LocalMemoryRegion, pagesPerRequest)
 	return func(numbers []int) error {
 		for i, n := range numbers {
@@ -75,7 +75,7 @@ func openPages(ctx context.Context, c *runtime.Conn, p *pagePool) (func([]int) e
 			return err
 		}
 		return lease.Wait(ctx)
-	}, nil
+	}
 }
 
 func fillPages(ctx context.Context, c *runtime.Conn, sources []mr.LocalMemoryRegion) error {
@@ -99,11 +99,9 @@ func borrowNext(ctx context.Context, c *runtime.Conn, token []byte) (mr.RemoteMe
 	return c.Borrow(token[:n])
 }
 
-func openPool(ctx context.Context, c *runtime.Conn, p *pagePool) (func([]int) error, error) {
-	lease, err := c.Lend(ctx, p.whole, mr.Write, 0)
-	if err != nil {
-		return nil, err
-	}
+func openPool(ctx context.Context, c *runtime.Conn, p *pagePool) func([]int) error {
+	lease := must(c.Lend(ctx, p.whole, mr.Write, 0))
+	check(c.SendBytes(ctx, lease.Token()))
 	message := make([]byte, 2*pagesPerRequest)
 	return func(numbers []int) error {
 		for i, n := range numbers {
@@ -114,7 +112,7 @@ func openPool(ctx context.Context, c *runtime.Conn, p *pagePool) (func([]int) er
 		}
 		_, err := c.RecvInto(ctx, nil)
 		return err
-	}, c.SendBytes(ctx, lease.Token())
+	}
 }
 
 func fillPool(ctx context.Context, c *runtime.Conn, sources []mr.LocalMemoryRegion) error {
@@ -143,13 +141,12 @@ type pagePool struct {
 	pages []mr.LocalMemoryRegion
 }
 
-func newPagePool(rt *runtime.Runtime, size int) (p *pagePool, err error) {
-	p = &pagePool{pages: make([]mr.LocalMemoryRegion, pagesPerPool)}
-	p.whole, err = rt.Alloc(pagesPerPool * size)
-	for i := 0; i < pagesPerPool && err == nil; i++ {
-		p.pages[i], err = p.whole.Slice(i*size, size)
+func newPagePool(rt *runtime.Runtime, size int) *pagePool {
+	p := &pagePool{must(rt.Alloc(pagesPerPool * size)), make([]mr.LocalMemoryRegion, pagesPerPool)}
+	for i := range p.pages {
+		p.pages[i] = must(p.whole.Slice(i*size, size))
 	}
-	return p, err
+	return p
 }
 
 // scatter returns the same numbers for the same seed.
@@ -162,45 +159,33 @@ func pageBytes(i, size int) []byte {
 	return bytes.Repeat(binary.LittleEndian.AppendUint16(nil, uint16(i+1)), size/2)
 }
 
-func (way paging) serve(w *worker) error {
-	pool, err := newPagePool(w.rt, w.Spec.Size)
-	if err != nil {
-		return err
-	}
+func (way paging) serve(w *worker) {
+	pool := newPagePool(w.rt, w.Spec.Size)
 	var sources []mr.LocalMemoryRegion
 	for i, n := range scatter(0) {
 		copy(pool.pages[n].Bytes(), pageBytes(i, w.Spec.Size))
 		sources = append(sources, pool.pages[n])
 	}
-	return w.serveConns(func(c *runtime.Conn) error { return errors.Join(way.fill(w.ctx, c, sources), c.Close()) })
+	w.serveConns(func(c *runtime.Conn) error { return errors.Join(way.fill(w.ctx, c, sources), c.Close()) })
 }
 
 // connect takes turns among some lists of pages.
-func (way paging) connect(w *worker) (measurer, error) {
-	pool, err := newPagePool(w.rt, w.Spec.Size)
-	if err != nil {
-		return nil, err
-	}
-	c, err := w.dial(w.Server[0])
-	if err != nil {
-		return nil, err
-	}
-	request, err := way.open(w.ctx, c, pool)
-	if err != nil {
-		return nil, err
-	}
+func (way paging) connect(w *worker) measurer {
+	pool := newPagePool(w.rt, w.Spec.Size)
+	request := way.open(w.ctx, w.dial(w.Server[0]), pool)
 	lists, made := [][]int{scatter(1), scatter(2), scatter(3)}, 0
 	next := func() error {
 		list := lists[made%len(lists)]
 		made++
 		return request(list)
 	}
-	check := func() error { return pool.check(request, lists[0]) }
-	return w.timing(repeating(next, check)), check() // which also faults the pool in
+	verify := func() error { return pool.verify(request, lists[0]) }
+	check(verify()) // which also faults the pool in
+	return w.timing(repeating(next, verify))
 }
 
-// check makes one more request, and looks at every page of the pool.
-func (p *pagePool) check(request func([]int) error, numbers []int) error {
+// verify makes one more request, and looks at every page of the pool.
+func (p *pagePool) verify(request func([]int) error, numbers []int) error {
 	whole := p.whole.Bytes()
 	clear(whole)
 	if err := request(numbers); err != nil {

@@ -1,10 +1,10 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbena-rdma/verbena/bench/internal/report"
@@ -18,22 +18,18 @@ type railTest struct {
 	w     *worker
 	conn  *runtime.Conn
 	rails int
-	moved []int // by each rail, in the last Do
+	moved []int // by each rail, in the last doAndCount
 }
 
 // onRails connects, and works until there is a rail on each of the job's devices.
-func onRails(measure func(*railTest) (reply, error)) func(*worker) (measurer, error) {
-	return func(w *worker) (_ measurer, err error) {
+func onRails(measure func(*railTest) reply) func(*worker) measurer {
+	return func(w *worker) measurer {
 		t := &railTest{w: w, rails: strings.Count(w.Device, ",") + 1}
 		w.Device = "" // it may begin on any
-		if t.conn, err = w.dial(w.Server[testAddr]); err != nil {
-			return nil, err
-		}
-		if t.Test, err = perf.Open(w.ctx, w.rt, t.conn, w.Spec); err != nil {
-			return nil, err
-		}
-		_, err = t.workUntil(t.allUp)
-		return func() (reply, error) { return measure(t) }, err
+		t.conn = w.dial(w.Server[testAddr])
+		t.Test = must(perf.Open(w.ctx, w.rt, t.conn, w.Spec))
+		t.workUntil(t.allUp)
+		return func() reply { return measure(t) }
 	}
 }
 
@@ -43,21 +39,22 @@ func (t *railTest) allUp() bool {
 }
 
 // workUntil returns the time of the longest operation.
-func (t *railTest) workUntil(done func() bool) (longest time.Duration, err error) {
-	for deadline := time.Now().Add(pairTimeout); err == nil && !done(); {
+func (t *railTest) workUntil(done func() bool) (longest time.Duration) {
+	for deadline := time.Now().Add(pairTimeout); !done(); {
 		began := time.Now()
 		if began.After(deadline) {
-			return 0, fmt.Errorf("its %d rails did not come up: %+v", t.rails, t.conn.Rails())
+			check(fmt.Errorf("its %d rails did not come up: %+v", t.rails, t.conn.Rails()))
 		}
-		err = t.Test.Do(1)
+		check(t.Do(1))
 		longest = max(longest, time.Since(began))
 	}
-	return longest, err
+	return longest
 }
 
-func (t *railTest) Do(n int) error {
+// doAndCount is Do, which also sets moved.
+func (t *railTest) doAndCount(n int) error {
 	before := t.conn.Rails()
-	err := t.Test.Do(n)
+	err := t.Do(n)
 	t.moved = t.moved[:0]
 	for i, r := range t.conn.Rails()[:len(before)] {
 		t.moved = append(t.moved, int(r.Bytes-before[i].Bytes))
@@ -66,11 +63,8 @@ func (t *railTest) Do(n int) error {
 }
 
 // all counts each byte that was written as an operation.
-func (t *railTest) all() (reply, error) {
-	r, err := t.w.timing(t)()
-	if err != nil {
-		return r, err
-	}
+func (t *railTest) all() reply {
+	r := t.w.timing(perf.Workload{Do: t.doAndCount, Check: t.Check})()
 	r.Result.Ops *= t.w.Spec.Size
 	var shares []string
 	losses := uint64(0)
@@ -78,41 +72,35 @@ func (t *railTest) all() (reply, error) {
 		shares, losses = append(shares, fmt.Sprintf("%s %.1f%%", rail.Device, 100*float64(t.moved[i])/float64(r.Result.Ops))), losses+rail.Losses
 	}
 	r.Output = fmt.Sprintf("%s; %d rails lost", strings.Join(shares, ", "), losses)
-	return r, nil
+	return r
 }
 
 // least counts only the bytes of the rail that carried fewest.
-func (t *railTest) least() (reply, error) {
-	r, err := t.all()
-	if err == nil {
-		r.Result.Ops = slices.Min(t.moved)
-	}
-	return r, err
+func (t *railTest) least() reply {
+	r := t.all()
+	r.Result.Ops = slices.Min(t.moved)
+	return r
 }
 
 // flap reports one operation, the longest.
-func (t *railTest) flap() (r reply, _ error) {
+func (t *railTest) flap() (r reply) {
 	const flaps, downtime = 8, 500 * time.Millisecond
 	began := time.Now()
-	calm, err := t.workUntil(func() bool { return time.Since(began) > downtime })
-	if err != nil {
-		return r, err
-	}
+	calm := t.workUntil(func() bool { return time.Since(began) > downtime })
 	var stalls []string
 	for i := range flaps {
-		over := make(chan error, 1)
+		var over atomic.Bool
 		go func() {
-			err := fourCards.SetLink(i%t.rails, false)
+			check(fourCards.SetLink(i%t.rails, false))
 			time.Sleep(downtime)
-			over <- errors.Join(err, fourCards.SetLink(i%t.rails, true))
+			check(fourCards.SetLink(i%t.rails, true))
+			over.Store(true)
 		}()
-		stall, err := t.workUntil(func() bool { return len(over) > 0 && t.allUp() })
-		if err = errors.Join(err, <-over, t.Check()); err != nil {
-			return r, err
-		}
+		stall := t.workUntil(func() bool { return over.Load() && t.allUp() })
+		check(t.Check())
 		r.Result = perf.Result{Ops: 1, Elapsed: max(r.Result.Elapsed, stall)}
 		stalls = append(stalls, report.Nanoseconds.Format(float64(stall)))
 	}
 	r.Output = fmt.Sprintf("at each flap %s; before any %s", strings.Join(stalls, ", "), report.Nanoseconds.Format(float64(calm)))
-	return r, nil
+	return r
 }

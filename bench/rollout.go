@@ -55,20 +55,11 @@ func fillValue(p []byte) []byte {
 }
 
 // serveValues answers an empty request with the value, and writes it through any other, which is a token.
-func serveValues(w *worker) (err error) {
+func serveValues(w *worker) {
 	if w.rt == nil { // the peer's value is in a region too
-		if w.rt, err = runtime.New(runtime.Config{Transports: onHost, Poll: w.Poll}); err != nil {
-			return err
-		}
+		w.rt = must(runtime.New(runtime.Config{Transports: onHost, Poll: w.Poll}))
 	}
-	region, err := w.rt.Alloc(w.Spec.Size)
-	if err != nil {
-		return err
-	}
-	l, err := w.listenPlain()
-	if err != nil {
-		return err
-	}
+	region, l := must(w.rt.Alloc(w.Spec.Size)), w.listenPlain()
 	if w.Transport != "" {
 		l = stream.Share(w.rt, l)
 	}
@@ -87,11 +78,10 @@ func serveValues(w *worker) (err error) {
 		conn.WriteAsync(ctx, buf, region)
 		return new([]byte), conn.Finish(ctx, buf)
 	})
-	return nil
 }
 
 // fetching is a workload that fills buf again and again.
-func fetching(buf []byte, fetch func() error) workload {
+func fetching(buf []byte, fetch func() error) perf.Workload {
 	return repeating(fetch, func() error {
 		defer clear(buf)
 		if !bytes.Equal(buf, fillValue(make([]byte, len(buf)))) {
@@ -101,21 +91,13 @@ func fetching(buf []byte, fetch func() error) workload {
 	})
 }
 
-func connectValues(w *worker) (measurer, error) {
+func connectValues(w *worker) measurer {
 	if w.Transport == "" {
-		client, err := w.dialGRPC(w.netDial)
-		buf := make([]byte, w.Spec.Size)
-		return w.timing(fetching(buf, func() error { return client.Invoke(w.ctx, grpcMethod, new([]byte), new(buf[:0])) })), err
+		client, buf := w.dialGRPC(w.netDial), make([]byte, w.Spec.Size)
+		return w.timing(fetching(buf, func() error { return client.Invoke(w.ctx, grpcMethod, new([]byte), new(buf[:0])) }))
 	}
-	buf, err := w.rt.Alloc(w.Spec.Size)
-	if err != nil {
-		return nil, err
-	}
-	conn, err := w.dial(w.Server[0])
-	if err != nil {
-		return nil, err
-	}
-	client, err := w.dialGRPC(func(context.Context, string) (net.Conn, error) { return stream.New(conn), conn.Err() })
+	buf, conn := must(w.rt.Alloc(w.Spec.Size)), w.dial(w.Server[0])
+	client := w.dialGRPC(func(context.Context, string) (net.Conn, error) { return stream.New(conn), conn.Err() })
 	return w.timing(fetching(buf.Bytes(), func() error {
 		lease, err := conn.Lend(w.ctx, buf, mr.Write, 0)
 		if err == nil {
@@ -125,29 +107,21 @@ func connectValues(w *worker) (measurer, error) {
 			return err
 		}
 		return lease.Wait(w.ctx)
-	})), err
+	}))
 }
 
-func serveWeb(w *worker) error {
-	l, err := w.listenPlain()
-	if err != nil {
-		return err
-	}
+func serveWeb(w *worker) {
+	l := w.listenPlain()
 	if w.Program == "web-shared" {
-		rt, err := runtime.New(runtime.Config{})
-		if err != nil {
-			return err
-		}
-		l = stream.Share(rt, l)
+		l = stream.Share(must(runtime.New(runtime.Config{})), l)
 	}
 	page := fillValue(make([]byte, small))
 	show := func(out http.ResponseWriter, _ *http.Request) { _, _ = out.Write(page) }
 	go func() { w.complain(http.Serve(l, http.HandlerFunc(show))) }()
-	return nil
 }
 
 // connectWeb keeps its connection for perf.RPC, and for no other op.
-func connectWeb(w *worker) (measurer, error) {
+func connectWeb(w *worker) measurer {
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: w.Spec.Op != perf.RPC}}
 	page := make([]byte, small)
 	return w.timing(fetching(page, func() error {
@@ -157,5 +131,5 @@ func connectWeb(w *worker) (measurer, error) {
 		}
 		_, err = io.ReadFull(resp.Body, page)
 		return errors.Join(err, resp.Body.Close())
-	})), nil
+	}))
 }

@@ -18,18 +18,12 @@ func command(ctx context.Context, args []string) *exec.Cmd {
 }
 
 // raiseLoopback brings up lo, which is down in a new network namespace.
-func raiseLoopback() error {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
-	if err != nil {
-		return err
-	}
+func raiseLoopback() {
+	fd := must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0))
 	defer func() { _ = unix.Close(fd) }()
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
+	request := must(unix.NewIfreq("lo"))
 	request.SetUint16(unix.IFF_UP)
-	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
+	check(unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request))
 }
 
 // raiseDescriptorLimit raises the hard limit, if this user may. Go raises the soft one.

@@ -12,7 +12,7 @@ func command(ctx context.Context, args []string) *exec.Cmd {
 	return exec.CommandContext(ctx, args[0], args[1:]...)
 }
 
-func raiseLoopback() error  { return errors.ErrUnsupported }
+func raiseLoopback()        { check(errors.ErrUnsupported) }
 func raiseDescriptorLimit() {}
 func descriptorLimit() int  { return 0 }
 

@@ -45,21 +45,15 @@ func (t tool) start(s *stage, env []string, cure string, parse func(string) (flo
 	}, err
 }
 
-func connectTool(w *worker) (run measurer, err error) {
+func connectTool(w *worker) measurer {
 	if w.Tool.Isolated {
-		err = raiseLoopback()
+		raiseLoopback()
 	}
-	return func() (r reply, err error) {
-		r.Output, err = w.Tool.run(w.ctx)
-		return r, err
-	}, err
+	return func() reply { return reply{Output: must(w.Tool.run(w.ctx))} }
 }
 
 func (t tool) run(ctx context.Context) (string, error) {
-	port, err := freePort()
-	if err != nil {
-		return "", err
-	}
+	port := freePort()
 	flags := []string{"-p", strconv.Itoa(port)}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -89,12 +83,10 @@ func output(ctx context.Context, args []string) (string, error) {
 	return string(out), err
 }
 
-func freePort() (int, error) {
-	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	if err != nil {
-		return 0, err
-	}
-	return int(l.Addr().(*net.TCPAddr).AddrPort().Port()), l.Close()
+func freePort() int {
+	l := must(net.Listen("tcp", loopback))
+	defer l.Close()
+	return l.Addr().(*net.TCPAddr).Port
 }
 
 // listening asks the kernel, since these servers take a probe for their client.

@@ -1,7 +1,7 @@
 package main
 
 import (
-	"errors"
+	"cmp"
 
 	"github.com/verbena-rdma/verbena/internal/perf"
 	"github.com/verbena-rdma/verbena/runtime"
@@ -13,53 +13,38 @@ const (
 	fleetAddr
 )
 
-func serveVerbena(w *worker) error {
-	return errors.Join(
-		w.serveConns(func(c *runtime.Conn) error { return perf.Serve(w.ctx, w.rt, c) }),
-		w.serveConns(func(c *runtime.Conn) error { return echoAll(w.ctx, c) }))
+func serveVerbena(w *worker) {
+	w.serveConns(func(c *runtime.Conn) error { return perf.Serve(w.ctx, w.rt, c) })
+	w.serveConns(func(c *runtime.Conn) error { return echoAll(w.ctx, c) })
 }
 
-func connectVerbena(w *worker) (measurer, error) {
-	tests := make(crowd, max(w.Active, 1))
+func connectVerbena(w *worker) measurer {
+	tests := make([]*perf.Test, max(w.Active, 1))
 	for i := range tests {
-		c, err := w.dial(w.Server[testAddr])
-		if err != nil {
-			return nil, err
-		}
-		if tests[i], err = perf.Open(w.ctx, w.rt, c, w.Spec); err != nil {
-			return nil, err
-		}
+		tests[i] = must(perf.Open(w.ctx, w.rt, w.dial(w.Server[testAddr]), w.Spec))
 	}
-	idle, err := w.dialFleet()
-	if err != nil {
-		return nil, err
-	}
+	idle := w.dialFleet()
 	idle.park(w.ctx)
 	run := w.timing(tests[0].Workload)
-	switch first := tests[0]; {
+	switch {
 	case len(tests) > 1:
-		run = w.timing(tests)
+		run = w.timing(crowd(tests))
 	case w.Probe:
-		run = probing(first.Workload, first.Bulk, w.Spec.Reads)
+		run = probing(tests[0].Workload, tests[0].Bulk, w.Spec.Reads)
 	}
-	return func() (reply, error) {
-		r, err := run()
-		return r, errors.Join(err, idle.alive())
-	}, nil
+	return func() reply {
+		defer idle.checkAlive()
+		return run()
+	}
 }
 
-// crowd is connections that share a run's operations, each on its own goroutine.
-type crowd []*perf.Test
-
-func (c crowd) Do(n int) error {
-	return perf.Share(n, len(c), func(i int) error { return c[i].Do(1) })
-}
-
-func (c crowd) Check() error {
-	for _, t := range c {
-		if err := t.Check(); err != nil {
-			return err
+// crowd has connections share a run's operations, each on its own goroutine.
+func crowd(tests []*perf.Test) perf.Workload {
+	do := func(n int) error { return perf.Share(n, len(tests), func(i int) error { return tests[i].Do(1) }) }
+	return perf.Workload{Do: do, Check: func() (err error) {
+		for _, t := range tests {
+			err = cmp.Or(err, t.Check())
 		}
-	}
-	return nil
+		return err
+	}}
 }

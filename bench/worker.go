@@ -11,7 +11,6 @@ import (
 	"runtime/pprof"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/verbena-rdma/verbena/internal/perf"
 )
@@ -40,137 +39,101 @@ type reply struct {
 
 	// To begin and end.
 	Mallocs     uint64
-	Own, Shared int64   // bytes of memory, for residentPerConn
-	Trace       []int64 // of resident bytes through the run, for serverPeak
+	Own, Shared int64 // bytes of memory, for residentPerConn
+	Peak        int64 // of resident bytes, for serverPeak
 }
 
-func work(text string) int {
-	var j job
-	err := json.Unmarshal([]byte(text), &j)
-	if err == nil {
-		err = j.work()
-	}
-	if err != nil {
-		respond(reply{}, err)
-		return 1
-	}
-	return 0
-}
-
-func respond(r reply, err error) {
-	if err != nil && !errors.As(err, &r.DoesNotFit) {
-		r.Err = err.Error()
-	}
+func respond(r reply) {
 	_ = json.NewEncoder(os.Stdout).Encode(r) // if the harness has gone, so has the input
 }
 
-func (j job) work() error {
+// check ends such a process at an error, since a case that fails is given up. Only a
+// server's goroutines must not call it, because they fail whenever their client leaves.
+func check(err error) {
+	if err != nil {
+		why, _ := errors.AsType[doesNotFit](err)
+		respond(reply{Err: err.Error(), DoesNotFit: why})
+		os.Exit(0) // the reply carries the failure
+	}
+}
+
+// must is check for a call that has a result.
+func must[T any](result T, err error) T {
+	check(err)
+	return result
+}
+
+// work is the main function of such a process.
+func work(text string) {
+	var j job
+	check(json.Unmarshal([]byte(text), &j))
 	// A context that can be cancelled costs what a user's would.
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	ready, run, err := j.prepare(ctx)
-	if err != nil {
-		return err
-	}
-	if j.Profile != "" {
-		file, err := os.Create(j.Profile)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		if err := pprof.StartCPUProfile(file); err != nil {
-			return err
-		}
-		defer pprof.StopCPUProfile()
-	}
-	respond(ready, nil)
-	j.obey(run)
-	return nil
-}
 
-// prepare starts the server, the client or both.
-func (j job) prepare(ctx context.Context) (ready reply, run measurer, err error) {
-	p := programs[j.Program]
+	p, isServer := programs[j.Program], j.servedApart() && j.Server == nil
 	if p.serve != nil && j.Server == nil {
-		server, err := j.newWorker(ctx)
-		if err == nil {
-			err = p.serve(server)
-		}
-		if err != nil || j.servedApart() {
-			return reply{Addrs: server.Server}, nil, err
-		}
+		server := j.newWorker(ctx)
+		p.serve(server)
 		j.Server = server.Server
 	}
-	client, err := j.newWorker(ctx)
-	if err == nil {
-		run, err = p.connect(client)
+	var run measurer
+	if !isServer {
+		run = p.connect(j.newWorker(ctx))
 	}
-	return ready, run, err
+	if j.Profile != "" {
+		file := must(os.Create(j.Profile))
+		defer file.Close()
+		check(pprof.StartCPUProfile(file))
+		defer pprof.StopCPUProfile()
+	}
+	respond(reply{Addrs: j.Server})
+	j.obey(run)
 }
 
 func (j job) obey(run measurer) {
 	var (
-		busy  background
-		trace []int64
+		load     sync.WaitGroup
+		stopping atomic.Bool
 	)
 	for orders := bufio.NewScanner(os.Stdin); orders.Scan(); {
 		switch order(orders.Text()) {
 		case begin:
-			r, err := j.usage()
-			busy.stopping.Store(false)
+			r := j.usage()
+			stopping.Store(false)
 			if j.Load {
 				for range runtime.GOMAXPROCS(0) + 1 {
-					busy.Go(busy.compute)
+					load.Go(func() { computeUntil(&stopping) })
 				}
 			}
-			if j.Statistic == serverPeak {
-				busy.Go(func() { trace = busy.watchMemory() })
-			}
-			respond(r, err)
+			respond(r)
 		case measure:
 			respond(run())
 		case end:
-			busy.stopping.Store(true)
-			busy.Wait()
-			r, err := j.usage()
-			r.Trace = trace
-			respond(r, err)
+			stopping.Store(true)
+			load.Wait()
+			respond(j.usage())
 		}
 	}
 }
 
-func (j job) usage() (r reply, err error) {
+func (j job) usage() (r reply) {
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
 	r.Mallocs = stats.Mallocs
 	switch j.Statistic {
 	case serverPeak:
-		_, err = statusBytes("VmRSS")
+		r.Peak = statusBytes("VmHWM")
 	case residentPerConn:
 		debug.FreeOSMemory() // garbage belongs to no connection
-		r.Own, r.Shared, err = footprint()
+		r.Own, r.Shared = footprint()
 	}
-	return r, err
+	return r
 }
 
-// background is the goroutines that accompany a run.
-type background struct {
-	sync.WaitGroup
-	stopping atomic.Bool
-}
-
-// compute never blocks or yields.
-func (b *background) compute() {
-	for spins := 0; !b.stopping.Load(); {
+// computeUntil never blocks or yields.
+func computeUntil(stopping *atomic.Bool) {
+	for spins := 0; !stopping.Load(); {
 		spins++
 	}
-}
-
-func (b *background) watchMemory() (trace []int64) {
-	for len(trace) == 0 || !b.stopping.Load() {
-		time.Sleep(50 * time.Millisecond)
-		bytes, _ := statusBytes("VmRSS") // usage reports the error
-		trace = append(trace, bytes)
-	}
-	return trace
 }

@@ -150,7 +150,7 @@ func (c perfClient) test(ctx context.Context, spec perf.Spec, loop func(perf.Wor
 	if err != nil {
 		return perf.Result{}, err
 	}
-	result, err := loop(test, c.duration, spec.Unit())
+	result, err := loop(test.Workload, c.duration, spec.Unit())
 	c.rails.add(conn.Rails())
 	return result, cmp.Or(err, test.Close())
 }

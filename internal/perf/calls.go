@@ -18,11 +18,6 @@ func EchoHandler(_ context.Context, req, reply []byte) ([]byte, error) {
 // Call is an echo by some RPC system. It appends the answer to reply.
 type Call func(req, reply []byte) ([]byte, error)
 
-type calls struct {
-	call    Call
-	callers []caller
-}
-
 type caller struct {
 	req, reply []byte
 	unchecked  bool
@@ -31,33 +26,29 @@ type caller struct {
 
 // Calls is a workload of spec.Depth callers, each with a request of its own.
 func Calls(spec Spec, call Call) Workload {
-	w := &calls{call, make([]caller, max(spec.Depth, 1))}
-	for i := range w.callers {
-		w.callers[i].req = make([]byte, spec.Size)
-		Scramble(w.callers[i].req)
+	callers := make([]caller, max(spec.Depth, 1))
+	for i := range callers {
+		callers[i].req = make([]byte, spec.Size)
+		Scramble(callers[i].req)
 	}
-	return w
-}
-
-func (w *calls) Do(n int) error { return Share(n, len(w.callers), w.callOnce) }
-
-func (w *calls) callOnce(i int) (err error) {
-	c := &w.callers[i]
-	c.reply, err = w.call(c.req, c.reply[:0])
-	c.unchecked = true
-	return err
-}
-
-func (w *calls) Check() error {
-	for i := range w.callers {
-		if c := &w.callers[i]; c.unchecked {
-			if err := CheckEcho(c.req, c.reply); err != nil {
-				return err
+	callOnce := func(i int) (err error) {
+		c := &callers[i]
+		c.reply, err = call(c.req, c.reply[:0])
+		c.unchecked = true
+		return err
+	}
+	check := func() error {
+		for i := range callers {
+			if c := &callers[i]; c.unchecked {
+				if err := CheckEcho(c.req, c.reply); err != nil {
+					return err
+				}
+				c.unchecked = false
 			}
-			c.unchecked = false
 		}
+		return nil
 	}
-	return nil
+	return Workload{func(n int) error { return Share(n, len(callers), callOnce) }, check}
 }
 
 func newCalls(e *end) Workload {

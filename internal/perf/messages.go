@@ -68,44 +68,27 @@ func (e *end) tick() {
 	}
 }
 
-// outbox is the message that a client repeats.
-type outbox struct {
-	bytes  []byte
-	region mr.LocalMemoryRegion
-}
-
-func newOutbox(e *end) (outbox, error) {
-	r, err := e.alloc(e.span())
-	Scramble(r.Bytes())
-	return outbox{r.Bytes(), r}, err
-}
-
-type echo struct {
-	*inbox
-	out outbox
-}
-
 func newEcho(e *end) (Workload, error) {
-	out, err := newOutbox(e)
-	return &echo{newInbox(e), out}, err
-}
-
-func (w *echo) Do(n int) error {
-	for range n {
-		if err := w.send(w.out.bytes, w.out.region); err != nil {
-			return err
+	region, err := e.alloc(e.Size)
+	in, out := newInbox(e), region.Bytes()
+	Scramble(out)
+	do := func(n int) error {
+		for range n {
+			if err := e.send(out, region); err != nil {
+				return err
+			}
+			if _, err := in.recv(); err != nil {
+				return err
+			}
+			e.tick()
 		}
-		if _, err := w.recv(); err != nil {
-			return err
-		}
-		w.tick()
+		return nil
 	}
-	return nil
-}
-
-func (w *echo) Check() error {
-	defer w.drop()
-	return CheckEcho(w.out.bytes, w.latest)
+	check := func() error {
+		defer in.drop()
+		return CheckEcho(out, in.latest)
+	}
+	return Workload{do, check}, err
 }
 
 func (e *end) serveEcho() error {
@@ -127,17 +110,20 @@ func (e *end) serveEcho() error {
 // the checksum of the latest message.
 type sender struct {
 	*end
-	out    outbox
+	region mr.LocalMemoryRegion
+	out    []byte // its bytes
 	window window
 	reply  [wordSize]byte
 }
 
 func newSender(e *end) (Workload, error) {
-	out, err := newOutbox(e)
-	return &sender{end: e, out: out, window: newWindow(e)}, err
+	region, err := e.alloc(e.Size)
+	w := &sender{end: e, region: region, out: region.Bytes(), window: newWindow(e)}
+	Scramble(w.out)
+	return Workload{w.do, w.check}, err
 }
 
-func (w *sender) Do(n int) error {
+func (w *sender) do(n int) error {
 	if err := w.sendAll(n); err != nil {
 		return err
 	}
@@ -150,10 +136,10 @@ func (w *sender) Do(n int) error {
 
 func (w *sender) sendAll(n int) error {
 	if w.Depth > 1 && w.Size > copyLimit { // a small Send does not wait for the peer anyway
-		return w.window.run(n, func() future { return w.conn.SendAsync(w.ctx, w.out.region) })
+		return w.window.run(n, func() future { return w.conn.SendAsync(w.ctx, w.region) })
 	}
 	for range n {
-		if err := w.send(w.out.bytes, w.out.region); err != nil {
+		if err := w.send(w.out, w.region); err != nil {
 			return err
 		}
 		w.tick()
@@ -169,12 +155,12 @@ func (w *sender) ask() (uint64, error) {
 	return binary.LittleEndian.Uint64(w.reply[:]), err
 }
 
-func (w *sender) Check() error {
+func (w *sender) check() error {
 	sum, err := w.ask()
-	if err == nil && sum != uint64(crc32.ChecksumIEEE(w.out.bytes)) {
+	if err == nil && sum != uint64(crc32.ChecksumIEEE(w.out)) {
 		return ErrCorrupt
 	}
-	Scramble(w.out.bytes)
+	Scramble(w.out)
 	return err
 }
 

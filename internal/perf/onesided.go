@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -72,25 +73,25 @@ type transfers struct {
 func newTransfers(e *end, token mr.Token) (_ Workload, err error) {
 	w := &transfers{end: e, window: newWindow(e), batch: make([]runtime.Transfer, e.Batch)}
 	if w.remote, err = e.conn.Borrow(token); err != nil {
-		return nil, err
+		return Workload{}, err
 	}
 	if w.out, err = e.alloc(e.span()); err != nil {
-		return nil, err
+		return Workload{}, err
 	}
 	if w.back, err = e.alloc(e.span()); err != nil {
-		return nil, err
+		return Workload{}, err
 	}
 	for i := range w.batch {
 		t := &w.batch[len(w.batch)-1-i] // in this order they cannot be merged into fewer requests
 		if t.Local, err = w.out.Slice(i*e.Size, e.Size); err != nil {
-			return nil, err
+			return Workload{}, err
 		}
 		if t.Remote, err = w.remote.Slice(i*e.Size, e.Size); err != nil {
-			return nil, err
+			return Workload{}, err
 		}
 	}
 	Scramble(w.out.Bytes())
-	return w, w.publish()
+	return Workload{w.do, w.check}, w.publish()
 }
 
 // publish gives reads something new to fetch.
@@ -101,7 +102,7 @@ func (w *transfers) publish() error {
 	return w.conn.Write(w.ctx, w.remote, w.out)
 }
 
-func (w *transfers) Do(n int) (err error) {
+func (w *transfers) do(n int) (err error) {
 	switch {
 	case w.Batch > 0:
 		if n%w.Batch != 0 {
@@ -131,7 +132,7 @@ func (w *transfers) start() future {
 	return w.conn.ReadAsync(w.ctx, w.remote, w.back)
 }
 
-func (w *transfers) Check() error {
+func (w *transfers) check() error {
 	if w.Op == Write {
 		if err := w.conn.Read(w.ctx, w.remote, w.back); err != nil {
 			return err
@@ -143,34 +144,26 @@ func (w *transfers) Check() error {
 	return w.publish()
 }
 
-// adder adds 1 to a word, from Depth goroutines.
-type adder struct {
-	*end
-	word  mr.RemoteMemoryRegion
-	added uint64
-}
-
+// newAdder adds 1 to a word, from Depth goroutines.
 func newAdder(e *end, token mr.Token) (Workload, error) {
 	word, err := e.conn.Borrow(token)
-	return &adder{end: e, word: word}, err
-}
-
-func (w *adder) Do(n int) error {
-	w.added += uint64(n)
-	return Share(n, w.Depth, w.add)
-}
-
-func (w *adder) add(int) error {
-	_, err := w.conn.FetchAdd(w.ctx, w.word, 1)
-	return err
-}
-
-func (w *adder) Check() error {
-	sum, err := w.conn.FetchAdd(w.ctx, w.word, 0)
-	if err == nil && sum != w.added {
-		return fmt.Errorf("%d additions of 1 made %d", w.added, sum)
+	var added uint64
+	add := func(int) error {
+		_, err := e.conn.FetchAdd(e.ctx, word, 1)
+		return err
 	}
-	return err
+	do := func(n int) error {
+		added += uint64(n)
+		return Share(n, e.Depth, add)
+	}
+	check := func() error {
+		sum, err := e.conn.FetchAdd(e.ctx, word, 0)
+		if err == nil && sum != added {
+			return fmt.Errorf("%d additions of 1 made %d", added, sum)
+		}
+		return err
+	}
+	return Workload{do, check}, err
 }
 
 // Share has a number of callers, each on its own goroutine, make n calls between
@@ -188,24 +181,19 @@ func Share(n, callers int, call func(caller int) error) (err error) {
 func shareAmong(n, callers int, call func(caller int) error) error {
 	var (
 		left    atomic.Int64
-		failure atomic.Pointer[error]
 		running sync.WaitGroup
 	)
 	left.Store(int64(n - callers))
+	failures := make([]error, callers)
 	for caller := range callers {
 		running.Go(func() {
 			err := call(caller)
 			for err == nil && left.Add(-1) >= 0 {
 				err = call(caller)
 			}
-			if err != nil {
-				failure.CompareAndSwap(nil, &err)
-			}
+			failures[caller] = err
 		})
 	}
 	running.Wait()
-	if err := failure.Load(); err != nil {
-		return *err
-	}
-	return nil
+	return cmp.Or(failures...)
 }

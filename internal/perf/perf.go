@@ -11,12 +11,12 @@ import (
 )
 
 // A Workload repeats one operation.
-type Workload interface {
+type Workload struct {
 	// Do performs n operations, and returns once all have ended.
-	Do(n int) error
+	Do func(n int) error
 	// Check verifies what the operations since the last Check transferred, and
 	// changes the bytes that the next ones will. It is never timed.
-	Check() error
+	Check func() error
 }
 
 // Result is one timed run.

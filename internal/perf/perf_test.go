@@ -62,12 +62,12 @@ func TestEveryOperationRunsAndIsChecked(t *testing.T) {
 				served := serve(t, b)
 				test, err := Open(testenv.Context(t), a.Runtime, a.Conn, spec)
 				check(t, err)
-				timed, err := Latency(test, time.Millisecond, spec.Unit())
+				timed, err := Latency(test.Workload, time.Millisecond, spec.Unit())
 				check(t, err)
 				if timed.Ops == 0 || timed.Times.Count() != uint64(timed.Ops/spec.Unit()) {
 					t.Errorf("%d operations left %d times", timed.Ops, timed.Times.Count())
 				}
-				_, err = Throughput(test, time.Millisecond, spec.Unit())
+				_, err = Throughput(test.Workload, time.Millisecond, spec.Unit())
 				check(t, err)
 				if spec.Bulk > 0 {
 					_, err = Throughput(test.Bulk, time.Millisecond, 1)

@@ -146,7 +146,7 @@ func Open(ctx context.Context, rt *runtime.Runtime, conn *runtime.Conn, spec Spe
 	if err == nil && spec.Op == Echo && spec.Bulk > 0 {
 		bulk := *t.end
 		bulk.Spec = Spec{Op: Read, Size: spec.Bulk, Depth: spec.Reads}
-		t.Bulk, err = bulk.workload(token)
+		t.Bulk, err = newTransfers(&bulk, token)
 	}
 	if err != nil {
 		_ = t.Close()
@@ -192,7 +192,7 @@ func (e *end) workload(token mr.Token) (Workload, error) {
 	case RPC:
 		return newCalls(e), nil
 	}
-	return nil, errUnknown(e.Op)
+	return Workload{}, errUnknown(e.Op)
 }
 
 func errUnknown(op Op) error { return fmt.Errorf("the operation %.20q is unknown", op) }
