@@ -3,8 +3,8 @@
 package soft
 
 import (
-	"runtime"
 	"testing"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/garbage"
@@ -26,7 +26,7 @@ func TestSteadyStateMakesNoGarbage(t *testing.T) {
 		round := func() {
 			must(b.qp.PostRecv(receives))
 			a.post(reqs...)
-			for left := len(reqs) + len(receives); left > 0; runtime.Gosched() {
+			for left := len(reqs) + len(receives); left > 0; time.Sleep(time.Microsecond) { // a spinner would starve the sockets
 				for _, e := range [...]*end{a, b} {
 					if left -= must(e.cq.Poll(into)); into[0].Status != driver.Success {
 						t.Fatalf("got %+v", into)

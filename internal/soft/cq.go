@@ -42,9 +42,8 @@ const (
 
 type completionQueue struct {
 	device  *device
-	channel *channel
+	channel *mailbox[driver.CQ]
 	depth   int
-	ready   atomic.Bool // Poll has something to report
 
 	mu      sync.Mutex
 	entries fifo.Queue[entry]
@@ -55,7 +54,7 @@ type completionQueue struct {
 var errOverrun = fmt.Errorf("the completion queue overran and lost entries; give it one for each slot of its queue pairs: %w", syscall.EOVERFLOW)
 
 func (d *device) NewCQ(depth int, ch driver.Channel) (driver.CQ, error) {
-	c, _ := ch.(*channel)
+	c, _ := ch.(*mailbox[driver.CQ])
 	return &completionQueue{device: d, channel: c, depth: depth}, nil
 }
 
@@ -64,6 +63,7 @@ func (cq *completionQueue) Depth() int { return cq.depth }
 // add appends a completion that frees n of s, and reports whether there was room.
 func (cq *completionQueue) add(c *driver.Completion, s *slots, n uint64, solicited bool) bool {
 	cq.mu.Lock()
+	defer cq.mu.Unlock()
 	if !cq.overran && cq.entries.Len() == cq.depth {
 		cq.overran = true
 		cq.device.events.put(driver.Event{Type: driver.EventCQError, CQ: cq})
@@ -72,19 +72,14 @@ func (cq *completionQueue) add(c *driver.Completion, s *slots, n uint64, solicit
 	if ok {
 		cq.entries.Push(entry{*c, s, n})
 	}
-	cq.ready.Store(true)
 	if cq.arming == armedAny || cq.arming == armedSolicited && (solicited || !ok || c.Status != driver.Success) {
 		cq.arming = disarmed
-		cq.channel.events.put(cq)
+		cq.channel.put(cq)
 	}
-	cq.mu.Unlock()
 	return ok
 }
 
 func (cq *completionQueue) Poll(into []driver.Completion) (n int, err error) {
-	if !cq.ready.Load() {
-		return 0, nil
-	}
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	if cq.overran && cq.entries.Len() == 0 {
@@ -94,9 +89,6 @@ func (cq *completionQueue) Poll(into []driver.Completion) (n int, err error) {
 		e := cq.entries.Pop()
 		into[n] = e.Completion
 		e.slots.freed.Add(e.frees)
-	}
-	if cq.entries.Len() == 0 && !cq.overran {
-		cq.ready.Store(false)
 	}
 	return n, nil
 }
@@ -128,10 +120,7 @@ func (cq *completionQueue) erase(qpn uint32) {
 func (cq *completionQueue) Close() error {
 	cq.device.events.withdraw(func(e *driver.Event) bool { return e.CQ == cq })
 	if cq.channel != nil {
-		cq.mu.Lock()
-		cq.arming = disarmed
-		cq.mu.Unlock()
-		cq.channel.events.withdraw(func(e *driver.CQ) bool { return *e == cq })
+		cq.channel.withdraw(func(e *driver.CQ) bool { return *e == cq })
 	}
 	return nil
 }

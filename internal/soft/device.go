@@ -1,10 +1,10 @@
 // Package soft is soft0, a verbs device made of software and as strict as a card.
 // It leaves to package rdma the checks which it makes for every device.
 //
-// Queue pairs exchange packets over links, which are made on demand, to this process
-// and to the same user's others, and make progress by themselves. A request goes from
-// post.go through transmit.go and a link to the peer's receive.go and responder.go, and
-// its answer comes back to requester.go.
+// It is simple, not fast. A queue pair runs one request at a time: requester.go copies it
+// whole into a message, and the peer's responder.go turns that into the answer. Within a
+// process this happens during the post. The same user's other processes are reached over
+// links, which are made on demand.
 //
 // The fabric's lock guards everything but completion queues and events, whose locks come
 // after it. Registered memory is touched only under it, and nobody waits while holding it.
@@ -15,7 +15,6 @@ import (
 	"syscall"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
-	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
 // Name is the device's name.
@@ -30,6 +29,8 @@ const (
 	maxSGE     = 32
 	maxInline  = 512
 	maxReads   = 128
+	maxMessage = 1 << 31
+	max24      = 1<<24 - 1 // the largest number of a queue pair or a packet
 )
 
 // Info describes the device.
@@ -37,7 +38,7 @@ func Info() driver.Info { return driver.Info{Name: Name, GUID: guid, Software: t
 
 type device struct {
 	events    *mailbox[driver.Event]
-	networked bool // it counts among the users of the fabric's sockets
+	networked bool // it counts among the users of the fabric's network
 }
 
 // Open opens the device. All opens in a process share one port.
@@ -55,7 +56,7 @@ func invalid(format string, args ...any) error {
 
 func (*device) Attr() (driver.DeviceAttr, error) {
 	return driver.DeviceAttr{
-		Firmware: fmt.Sprintf("%d.0", packet.Version), Ports: 1, MaxMRSize: 1 << 47,
+		Firmware: fmt.Sprintf("%d.0", linkVersion), Ports: 1, MaxMRSize: 1 << 47,
 		MaxQP: maxObjects, MaxQPDepth: maxDepth, MaxSGE: maxSGE, MaxReadSGE: maxSGE,
 		MaxCQ: maxObjects, MaxCQDepth: maxCQDepth, MaxMR: maxObjects, MaxPD: maxObjects,
 		MaxSRQ: maxObjects, MaxSRQDepth: maxDepth, MaxSRQSGE: maxSGE,
@@ -67,7 +68,7 @@ func (*device) Attr() (driver.DeviceAttr, error) {
 func (*device) Port(uint8) (driver.PortAttr, error) {
 	return driver.PortAttr{
 		State: driver.PortActive, LinkLayer: driver.LinkEthernet,
-		MaxMTU: portMTU, ActiveMTU: portMTU, GIDTableLen: 1, MaxMessageSize: packet.MaxMessage,
+		MaxMTU: portMTU, ActiveMTU: portMTU, GIDTableLen: 1, MaxMessageSize: maxMessage,
 	}, nil
 }
 
@@ -80,13 +81,15 @@ func (*device) GID(_ uint8, index int) (driver.GIDEntry, error) {
 
 func (d *device) NewPD() (driver.PD, error) { return &domain{device: d}, nil }
 
-func (d *device) EventFD() int { return d.events.signal.fd }
+func (*device) NewChannel() (driver.Channel, error) { return newMailbox[driver.CQ]() }
 
-func (d *device) NextEvent() (driver.Event, error) { return d.events.take() }
+func (d *device) EventFD() int { return d.events.FD() }
+
+func (d *device) NextEvent() (driver.Event, error) { return d.events.NextEvent() }
 
 func (d *device) Close() error {
-	fabric.leave(d)
-	return d.events.signal.close()
+	d.leave()
+	return d.events.Close()
 }
 
 // domain is a protection domain.

@@ -1,16 +1,16 @@
 package soft
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"maps"
+	"io"
 	"net"
 	"sync"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
-	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
 // portGID identifies this process.
@@ -20,115 +20,87 @@ var portGID = sync.OnceValue(func() driver.GID {
 	return gid
 })
 
-// network routes by port GID: to this process, and over Unix sockets to the
-// same user's others. Requests take a link that this side dialled, and answers
-// go back the way they came.
-type network struct {
+// fabric is what all opens of the device share.
+var fabric struct {
 	mu         sync.Mutex
 	queuePairs table[queuePair]
 	grants     table[grant] // by the upper 24 bits of their keys
-	loop       *link
-	sockets    *sockets // while a device that needs them is open
+	network    *network     // while a device that needs it is open
 }
 
-type sockets struct {
+// network joins this process to the same user's others, by their port GIDs.
+type network struct {
 	users    int
 	listener *net.UnixListener
-	links    map[*link]struct{}
-	dialled  map[driver.GID]*link
+	links    map[driver.GID]*link
+	ended    context.Context
+	end      context.CancelFunc
 	workers  sync.WaitGroup
 }
 
-var fabric network
+// linkVersion is that of a link's format: the dialler's GID, and then messages.
+const linkVersion = 4
 
 // fabricAddr is in the abstract namespace, which leaves no file behind.
 func fabricAddr(gid driver.GID) *net.UnixAddr {
-	return &net.UnixAddr{Net: "unixpacket", Name: fmt.Sprintf("@verbena/soft0/%x", gid[:])}
+	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("@verbena/soft0/%d/%x", linkVersion, gid[:])}
 }
 
-// unlock delivers what was queued for this process, and lets go of the lock.
-func (n *network) unlock() {
-	for l := n.loop; l != nil && len(l.ready) > 0; l = n.loop {
-		l.gather()
-		l.parse(l.out)
-	}
-	n.mu.Unlock()
-}
-
-// linkTo returns nil if nobody has that GID.
-func (n *network) linkTo(gid driver.GID) *link {
-	if gid == portGID() {
-		if n.loop == nil {
-			n.loop = newLink(gid, nil)
-		}
-		return n.loop
-	}
-	if n.sockets == nil {
-		return nil
-	}
-	if l := n.sockets.dialled[gid]; l != nil {
-		return l
-	}
-	addr := fabricAddr(gid)
-	c, err := net.DialUnix(addr.Net, nil, addr) // succeeds or fails at once
-	if err != nil {
-		return nil
-	}
-	l := n.adopt(c, gid)
-	if l != nil {
-		n.sockets.dialled[gid] = l
-		_, _ = c.Write(packet.AppendGreeting(nil, portGID())) // there is room, and the reader sees any failure
-	}
-	return l
-}
-
-// adopt makes a link of c if the other end is this user's, and else closes it.
-// A zero peer is learnt from the greeting.
-func (n *network) adopt(c *net.UnixConn, peer driver.GID) *link {
-	if !sameUser(c) {
-		_ = c.Close() // nothing was sent
-		return nil
-	}
-	l := newLink(peer, c)
-	n.sockets.links[l] = struct{}{}
-	n.sockets.workers.Go(l.read)
-	n.sockets.workers.Go(l.write)
-	return l
-}
-
-func (n *network) forget(l *link) {
-	if l == n.loop {
-		n.loop = nil
-	} else if s := n.sockets; s != nil {
-		delete(s.links, l)
-		maps.DeleteFunc(s.dialled, func(_ driver.GID, other *link) bool { return other == l })
-	}
-}
-
-// enter makes the process reachable for as long as d is open.
-func (n *network) enter(d *device) error {
+// join makes the process reachable for as long as d is open.
+func (d *device) join() error {
 	if d.networked {
 		return nil
 	}
-	if n.sockets == nil {
-		addr := fabricAddr(portGID())
-		listener, err := net.ListenUnix(addr.Net, addr)
+	if fabric.network == nil {
+		listener, err := net.ListenUnix("unix", fabricAddr(portGID()))
 		if err != nil {
 			return fmt.Errorf("opening %s to other processes: %w", Name, err)
 		}
-		s := &sockets{listener: listener, links: map[*link]struct{}{}, dialled: map[driver.GID]*link{}}
-		n.sockets = s
-		s.workers.Go(func() { n.accept(s) })
+		n := &network{listener: listener, links: map[driver.GID]*link{}}
+		n.ended, n.end = context.WithCancel(context.Background())
+		n.workers.Go(n.accept)
+		fabric.network = n
 	}
-	n.sockets.users++
+	fabric.network.users++
 	d.networked = true
 	return nil
 }
 
-func (n *network) accept(s *sockets) {
+// leave undoes join. The last one out closes every socket.
+func (d *device) leave() {
+	fabric.mu.Lock()
+	n := fabric.network
+	if d.networked {
+		n.users--
+	}
+	if !d.networked || n.users > 0 {
+		fabric.mu.Unlock()
+		return
+	}
+	_ = n.listener.Close() // under the lock, so that the next join finds the name free
+	fabric.network = nil
+	fabric.mu.Unlock()
+	n.end()
+	n.workers.Wait()
+}
+
+// run calls use in a goroutine of its own, and then closes c. The network's end stops its reads, and soon its writes.
+func (n *network) run(c *net.UnixConn, use func()) {
+	const grace = 250 * time.Millisecond // for the answer to a request that has been carried out
+	n.workers.Go(func() {
+		defer c.Close()
+		defer context.AfterFunc(n.ended, func() {
+			_ = c.SetReadDeadline(time.Now()) // these fail only once it is closed
+			_ = c.SetWriteDeadline(time.Now().Add(grace))
+		})()
+		use()
+	})
+}
+
+func (n *network) accept() {
 	const pause = 10 * time.Millisecond
 	for {
-		c, err := s.listener.AcceptUnix()
+		c, err := n.listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
@@ -136,49 +108,57 @@ func (n *network) accept(s *sockets) {
 			time.Sleep(pause) // out of descriptors, for now
 			continue
 		}
-		n.mu.Lock()
-		if n.sockets == s {
-			n.adopt(c, driver.GID{})
-		} else {
-			_ = c.Close() // nothing was sent
-		}
-		n.mu.Unlock()
+		n.run(c, func() {
+			if !sameUser(c) {
+				return
+			}
+			var from driver.GID
+			if _, err := io.ReadFull(c, from[:]); err == nil && from != portGID() {
+				answerRequests(c, from)
+			}
+		})
 	}
 }
 
-// leave undoes enter. The last one out closes every socket.
-func (n *network) leave(d *device) {
-	n.mu.Lock()
-	s := n.sockets
-	if d.networked {
-		s.users--
+// send takes over m, which is q's oldest request, unless the port cannot be reached.
+func (n *network) send(q *queuePair, m *message, to driver.GID) bool {
+	l := n.linkTo(to)
+	if l != nil {
+		q.via = l
+		l.outbox.Push(m)
+		l.wake.Signal()
 	}
-	if !d.networked || s.users > 0 {
-		n.mu.Unlock()
-		return
-	}
-	_ = s.listener.Close() // it is open, and has nothing to flush
-	for l := range s.links {
-		l.finish()
-	}
-	n.sockets = nil
-	n.mu.Unlock()
-	s.workers.Wait()
+	return l != nil
 }
 
-// dropStrays abandons the UD or DC requests that are arriving for q.
-func (n *network) dropStrays(q *queuePair) {
-	drop := func(l *link) {
-		if l.stray.q == q {
-			l.stray.abandon(driver.Flushed)
-		}
+// linkTo returns nil unless a process of this user's has that GID.
+func (n *network) linkTo(gid driver.GID) *link {
+	if l := n.links[gid]; l != nil {
+		return l
 	}
-	if n.loop != nil {
-		drop(n.loop)
+	c, err := net.DialUnix("unix", nil, fabricAddr(gid)) // succeeds or fails at once
+	if err != nil {
+		return nil
 	}
-	if n.sockets != nil {
-		for l := range n.sockets.links {
-			drop(l)
-		}
+	if !sameUser(c) {
+		_ = c.Close() // nothing was sent
+		return nil
 	}
+	own := portGID()
+	_, _ = c.Write(own[:]) // there is room, and the reader sees any failure
+	return n.addLink(gid, c)
+}
+
+func (n *network) addLink(gid driver.GID, c *net.UnixConn) *link {
+	l := &link{conn: c, wake: sync.Cond{L: &fabric.mu}}
+	n.links[gid] = l
+	n.workers.Go(l.writeRequests)
+	n.run(c, func() {
+		l.readAnswers()
+		fabric.mu.Lock()
+		defer fabric.mu.Unlock()
+		delete(n.links, gid)
+		l.fail()
+	})
+	return l
 }

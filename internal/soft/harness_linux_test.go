@@ -132,21 +132,21 @@ func pair(tb testing.TB) (a, b *end) {
 	return connectEnds(newEnd(tb), newEnd(tb))
 }
 
-// dialled gives e's device a link over c, as though it had dialled a new GID, and returns both.
-func (e *end) dialled(c *net.UnixConn) (*link, driver.GID) {
+// meet gives e a peer with a new GID, as though it had dialled out and accepted in.
+func (e *end) meet(out, in *net.UnixConn) {
 	var gid driver.GID
 	binary.NativeEndian.PutUint64(gid[:], rand.Uint64())
-	fabric.mu.Lock()
-	defer fabric.unlock()
-	d, _ := e.dev.(*device)
-	must(0, fabric.enter(d))
-	l := fabric.adopt(c, gid)
-	fabric.sockets.dialled[gid] = l
-	return l, gid
+	e.gid = gid
+	together(func() {
+		d, _ := e.dev.(*device)
+		must(0, d.join())
+		fabric.network.addLink(gid, out)
+		fabric.network.run(in, func() { answerRequests(in, gid) })
+	})
 }
 
 func socketPair() (ends [2]*net.UnixConn) {
-	for i, fd := range must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)) {
+	for i, fd := range must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)) {
 		f := os.NewFile(uintptr(fd), "link")
 		ends[i], _ = must(net.FileConn(f)).(*net.UnixConn)
 		must(0, f.Close())
@@ -158,9 +158,9 @@ func socketPair() (ends [2]*net.UnixConn) {
 func socketEnds(tb testing.TB) (a, b *end) {
 	tb.Helper()
 	a, b = newEnd(tb), newEnd(tb)
-	conns := socketPair()
-	_, a.gid = a.dialled(conns[0])
-	_, b.gid = b.dialled(conns[1])
+	there, back := socketPair(), socketPair()
+	a.meet(there[0], back[1])
+	b.meet(back[0], there[1])
 	return connectEnds(a, b)
 }
 
@@ -177,7 +177,7 @@ func eachPath(t *testing.T, test func(t *testing.T, a, b *end)) {
 // together runs f with the fabric's lock held, so that nothing moves until it returns.
 func together(f func()) {
 	fabric.mu.Lock()
-	defer fabric.unlock()
+	defer fabric.mu.Unlock()
 	f()
 }
 

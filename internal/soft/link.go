@@ -1,133 +1,94 @@
 package soft
 
 import (
-	"errors"
 	"net"
-	"syscall"
-	"time"
+	"sync"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/fifo"
-	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
-// writeGrace is how long a link may take over its last writes.
-const writeGrace = 250 * time.Millisecond
-
-// link is a path to one process. The one to this process runs in the goroutine that
-// lets go of the fabric's lock. Any other is a socket with a reader and a writer.
+// link is a socket that this process dialled. It carries requests to one other, and their answers back.
 type link struct {
-	gid     driver.GID // the peer's
-	conn    *net.UnixConn
-	wake    chan struct{} // for the writer
-	closing bool          // the writer ends when it runs dry
-	broken  bool
-
-	ready      []*queuePair // that have something to send; nil stands for the responses
-	responses  fifo.Queue[response]
-	responding bool // they are in ready
-	out        batch
-
-	stray inbound // the UD or DC request that is arriving
+	conn   *net.UnixConn
+	outbox fifo.Queue[*message] // a queue pair adds one, and then waits for its answer
+	broken bool
+	wake   sync.Cond // for the writer, on the fabric's lock
 }
 
-func newLink(peer driver.GID, c *net.UnixConn) *link {
-	return &link{gid: peer, conn: c, wake: make(chan struct{}, 1), out: make(batch, 0, packet.MaxBatch)}
+// asker returns the queue pair that waits for m's answer, or nil if that has since failed or been reset.
+func (l *link) asker(m *message) *queuePair {
+	if q := fabric.queuePairs.objects[m.Source]; q != nil && q.via == l && q.sq.At(0).header == m.header {
+		return q
+	}
+	return nil
 }
 
-// schedule gives q a turn.
-func (l *link) schedule(q *queuePair) {
-	l.ready = append(l.ready, q)
-	if l.conn != nil {
-		l.rouse()
+// deliver gives m to its asker as the answer.
+func (l *link) deliver(m *message) {
+	if q := l.asker(m); q != nil {
+		q.answered(m)
+		q.progress()
 	}
 }
 
-func (l *link) rouse() {
-	select {
-	case l.wake <- struct{}{}:
-	default:
-	}
-}
-
-// write sends batches until the link ends. The reader then delivers what has arrived, and breaks it.
-func (l *link) write() {
-	defer l.conn.CloseRead() //nolint:errcheck // the reader may have closed it
-	for {
-		fabric.mu.Lock()
-		l.gather()
-		ended := l.closing || l.broken
-		fabric.unlock()
-		switch {
-		case len(l.out) > 0:
-			if _, err := l.conn.Write(l.out); err != nil {
-				return
+func (l *link) writeRequests() {
+	fabric.mu.Lock()
+	defer fabric.mu.Unlock()
+	for !l.broken {
+		if l.outbox.Len() == 0 {
+			l.wake.Wait()
+			continue
+		}
+		m := l.outbox.Pop()
+		if l.asker(m) != nil {
+			fabric.mu.Unlock()
+			if m.write(l.conn, asking) != nil {
+				_ = l.conn.CloseRead() // the reader takes the answers that have come, and then breaks the link
 			}
-		case ended:
-			return
-		default:
-			<-l.wake
+			fabric.mu.Lock()
 		}
+		if !m.reliable() { // it gets no answer
+			l.deliver(m)
+		}
+		m.free()
 	}
 }
 
-func (l *link) read() {
-	defer l.conn.Close()
-	buf := make([]byte, packet.MaxBatch)
-	for broken := false; !broken; {
-		n, err := l.conn.Read(buf)
+// readAnswers returns when the socket ends, or the peer breaks the protocol.
+func (l *link) readAnswers() {
+	readMessages(l.conn, answering, func(m *message) {
 		fabric.mu.Lock()
-		switch {
-		case errors.Is(err, syscall.ECONNRESET): // what the peer sent before it closed is still to come
-		case err != nil:
-			l.fail()
-		case l.gid == driver.GID{}:
-			l.meet(buf[:n])
-		default:
-			l.parse(buf[:n])
-		}
-		broken = l.broken
-		fabric.unlock()
-	}
+		defer fabric.mu.Unlock()
+		l.deliver(m)
+	})
 }
 
-// meet takes the dialler's greeting.
-func (l *link) meet(greeting []byte) {
-	var err error
-	if l.gid, err = packet.DecodeGreeting(greeting); err != nil || l.gid == portGID() {
-		l.fail()
-	}
-}
-
-// finish has the link end once it has sent what it holds.
-func (l *link) finish() {
-	l.closing = true
-	_ = l.conn.SetWriteDeadline(time.Now().Add(writeGrace)) // fails only once it is closed
-	l.rouse()
-}
-
-// fail breaks the link, and fails the requests that were under way on it.
+// fail ends the requests that were under way. None is sent again, since the peer may have carried it out.
 func (l *link) fail() {
-	if l.broken {
-		return
-	}
-	l.broken, l.ready = true, nil
-	l.rouse()
-	l.stray.abandon(driver.RemoteAborted)
-	fabric.forget(l)
+	l.broken = true
+	l.wake.Signal()
 	for _, q := range fabric.queuePairs.objects {
-		q.linkLost(l)
+		switch {
+		case q.via != l:
+		case q.sq.At(0).reliable():
+			q.fail(driver.RetriesExceeded)
+		default:
+			q.end(driver.Success) // and lost
+			q.progress()
+		}
 	}
 }
 
-func (q *queuePair) linkLost(l *link) {
-	if q.queuedOn == l {
-		q.queuedOn = nil
-	} else if q.via != l {
-		return
-	}
-	if q.via == l && q.service.Reliable() && (q.unanswered < q.next || q.sent > 0) {
-		q.fail(driver.RetriesExceeded)
-	}
-	q.progress()
+// answerRequests is the other end of a link. It reads on only once its answer is
+// written, so a peer that asks without listening holds up only itself.
+func answerRequests(c *net.UnixConn, from driver.GID) {
+	readMessages(c, asking, func(m *message) {
+		fabric.mu.Lock()
+		respond(m, from)
+		fabric.mu.Unlock()
+		if m.reliable() {
+			_ = m.write(c, answering) // what a peer sent before it closed is still to be read
+		}
+	})
 }

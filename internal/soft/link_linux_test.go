@@ -61,12 +61,13 @@ func TestConcurrentSenders(t *testing.T) {
 	})
 }
 
+var revocations = map[string]func(e *end, m *memory){
+	"region":     func(e *end, m *memory) { check(e.tb, m.close()) },
+	"queue pair": func(e *end, _ *memory) { e.closeQP() },
+}
+
 func TestRevokedMemoryIsLeftAlone(t *testing.T) {
 	const size, poison = 4 << 20, 0xff
-	revocations := map[string]func(e *end, m *memory){
-		"region":     func(e *end, m *memory) { check(e.tb, m.close()) },
-		"queue pair": func(e *end, _ *memory) { e.closeQP() },
-	}
 	for how, revoke := range revocations {
 		for name, c := range map[string]struct {
 			op       driver.Opcode
@@ -86,11 +87,7 @@ func TestRevokedMemoryIsLeftAlone(t *testing.T) {
 				if c.op == driver.OpRead {
 					requester, r = to, access(c.op, dst, src)
 				}
-				src.bytes[0] = 1
 				requester.post(r)
-				for begun := false; !begun; {
-					together(func() { begun = dst.bytes[0] == 1 })
-				}
 				revoke(owner, revoked)
 				poisoned := bytes.Repeat([]byte{poison}, size)
 				copy(revoked.bytes, poisoned)

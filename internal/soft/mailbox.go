@@ -7,14 +7,12 @@ import (
 	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
-// mailbox is a queue of events behind a descriptor.
+// mailbox is a queue of events behind a descriptor. One of CQs is a completion channel.
 type mailbox[T any] struct {
-	signal signal
+	signal
 
-	mu     sync.Mutex
-	queue  fifo.Queue[T]
-	raised bool
-	count  [8]byte // what signal reads into
+	mu    sync.Mutex
+	queue fifo.Queue[T]
 }
 
 func newMailbox[T any]() (*mailbox[T], error) {
@@ -27,25 +25,23 @@ func (m *mailbox[T]) put(event T) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.queue.Push(event)
-	m.raised = true
-	m.signal.raise()
+	m.raise()
 }
 
-// take returns the oldest event. Once none is left, the descriptor stops being readable.
-func (m *mailbox[T]) take() (event T, err error) {
+// NextEvent returns the oldest. Once none is left, the descriptor stops being readable.
+func (m *mailbox[T]) NextEvent() (event T, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.queue.Len() <= 1 {
+		m.clear()
+	}
 	if m.queue.Len() == 0 {
-		err = syscall.EAGAIN
-	} else {
-		event = m.queue.Pop()
+		return event, syscall.EAGAIN
 	}
-	if m.raised && m.queue.Len() == 0 {
-		m.raised = false
-		m.signal.clear(&m.count)
-	}
-	return event, err
+	return m.queue.Pop(), nil
 }
+
+func (m *mailbox[T]) FD() int { return int(m.signal) }
 
 // withdraw removes the events of an object that is being closed.
 func (m *mailbox[T]) withdraw(match func(*T) bool) {

@@ -34,13 +34,8 @@ const (
 
 func addressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 
-// reach returns the bytes that s names, if q may use them in that way.
-func (q *queuePair) reach(s driver.SGE, need driver.Access) ([]byte, bool) {
-	g, b := q.reachRange(s.Key, s.Addr, uint64(s.Len), need)
-	return b, g != nil
-}
-
-func (q *queuePair) reachRange(key uint32, addr, n uint64, need driver.Access) (*grant, []byte) {
+// reach returns the bytes that a key opens, or a nil grant unless q may use them in that way.
+func (q *queuePair) reach(key uint32, addr, n uint64, need driver.Access) (*grant, []byte) {
 	g := fabric.grants.objects[key>>8]
 	if g == nil || g.key != key {
 		return nil, nil
@@ -53,11 +48,37 @@ func (q *queuePair) reachRange(key uint32, addr, n uint64, need driver.Access) (
 	return g, g.bytes[off : off+n]
 }
 
+// transfer copies between b and the memory that sges name, from offset on: into that memory if need is
+// a right to write. It reports false if a key does not allow this, or if the memory has gone.
+func (q *queuePair) transfer(sges []driver.SGE, offset uint32, b []byte, need driver.Access) bool {
+	for ; len(b) > 0; sges = sges[1:] {
+		s := sges[0]
+		if offset >= s.Len {
+			offset -= s.Len
+			continue
+		}
+		g, memory := q.reach(s.Key, s.Addr, uint64(s.Len), need)
+		if g == nil {
+			return false
+		}
+		dst, src := b, memory[offset:]
+		if need&(driver.LocalWrite|driver.RemoteWrite) != 0 {
+			dst, src = src, dst
+		}
+		n, ok := dma(dst, src)
+		if !ok {
+			return false
+		}
+		b, offset = b[n:], 0
+	}
+	return true
+}
+
 // dma copies to or from registered memory, and reports false after a fault. A card pins such
 // memory. This device does not, so it can go away, and the request then fails as though the key were wrong.
-func dma(dst, src []byte) (n uint32, ok bool) {
+func dma(dst, src []byte) (n int, ok bool) {
 	defer guard.Catch(debug.SetPanicOnFault(true))
-	return uint32(move(dst, src)), true
+	return move(dst, src), true
 }
 
 // enroll gives g its first key.
@@ -139,19 +160,19 @@ func (g *grant) unbind() {
 
 // bind carries out a bind request.
 func (q *queuePair) bind(r *request) bool {
-	w, access := &r.window.grant, driver.Access(r.swap)
-	if fabric.grants.objects[r.key>>8] != w || w.parent != nil || w.domain != q.domain || access&^(remoteAccess|driver.LocalWrite) != 0 {
+	w, access := &r.bind.Window.(*window).grant, r.bind.Access
+	if fabric.grants.objects[r.Key>>8] != w || w.parent != nil || w.domain != q.domain || access&^(remoteAccess|driver.LocalWrite) != 0 {
 		return false
 	}
 	need := driver.WindowBind
 	if access&(driver.RemoteWrite|driver.RemoteAtomic) != 0 {
 		need |= driver.LocalWrite
 	}
-	if w.parent, w.bytes = q.reachRange(r.imm, r.addr, r.operand, need); w.parent == nil {
+	if w.parent, w.bytes = q.reach(r.regionKey, r.bind.Addr, r.bind.Len, need); w.parent == nil {
 		return false
 	}
 	w.parent.windows++
-	w.key, w.access, w.only = r.key, access, q
+	w.key, w.access, w.only = r.Key, access, q
 	return true
 }
 

@@ -1,8 +1,6 @@
 package soft
 
-import (
-	"github.com/verbena-rdma/verbena/internal/driver"
-)
+import "github.com/verbena-rdma/verbena/internal/driver"
 
 const (
 	portAttrs     = driver.AttrPKeyIndex | driver.AttrPort
@@ -76,7 +74,7 @@ func merge(a driver.QPAttr, b *driver.QPAttr, mask driver.AttrMask) driver.QPAtt
 
 func (q *queuePair) Modify(attr *driver.QPAttr, mask driver.AttrMask) error {
 	fabric.mu.Lock()
-	defer fabric.unlock()
+	defer fabric.mu.Unlock()
 	from, next := q.attr.State, merge(q.attr, attr, mask)
 	switch {
 	case !allows(q.kind, from, next.State, mask&^driver.AttrState):
@@ -89,8 +87,8 @@ func (q *queuePair) Modify(attr *driver.QPAttr, mask driver.AttrMask) error {
 	case next.State == driver.StateError:
 		q.fail(driver.Flushed)
 		return nil
-	case next.State == driver.StateRTR && (!q.service.Connected() || next.Path.GID != portGID()):
-		if err := fabric.enter(q.domain.device); err != nil { // its peers may be other processes
+	case next.State == driver.StateRTR && (!q.connected() || next.Path.GID != portGID()):
+		if err := q.domain.device.join(); err != nil { // its peers may be other processes
 			return err
 		}
 	}

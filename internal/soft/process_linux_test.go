@@ -93,7 +93,7 @@ func TestBetweenProcesses(t *testing.T) {
 
 // TestGoldenSocketName fixes how two processes find each other.
 func TestGoldenSocketName(t *testing.T) {
-	if got := fabricAddr(driver.GID{0: 0xfe, 1: 0x80, 15: 1}).Name; got != "@verbena/soft0/fe800000000000000000000000000001" {
+	if got := fabricAddr(driver.GID{0: 0xfe, 1: 0x80, 15: 1}).Name; got != "@verbena/soft0/4/fe800000000000000000000000000001" {
 		t.Errorf("got %q", got)
 	}
 }

@@ -1,51 +1,33 @@
 package soft
 
-import (
-	"github.com/verbena-rdma/verbena/internal/driver"
-	"github.com/verbena-rdma/verbena/internal/soft/packet"
-)
+import "github.com/verbena-rdma/verbena/internal/driver"
 
 type queuePair struct {
 	domain         *domain
 	number         uint32
 	kind           driver.QPType
-	service        packet.Service
 	capacity       driver.Capacity
 	dcKey          uint64
 	sendCQ, recvCQ *completionQueue
-	srq            *sharedQueue
-	recvSlots      *slots
-
-	// life changes when work that was begun for the queue pair must be dropped.
-	life uint32
 
 	attr driver.QPAttr
+	rq   *recvQueue // its own, or a shared one
 	requester
-	responder
-}
-
-var services = [...]packet.Service{
-	driver.RC: packet.RC, driver.UC: packet.UC, driver.UD: packet.UD,
-	driver.DCInitiator: packet.DC, driver.DCTarget: packet.DC,
 }
 
 func (pd *domain) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 	c := cfg.Capacity
-	q := &queuePair{domain: pd, kind: cfg.Type, service: services[cfg.Type], capacity: c, dcKey: cfg.DCKey}
+	q := &queuePair{domain: pd, kind: cfg.Type, capacity: c, dcKey: cfg.DCKey}
 	q.sendCQ, _ = cfg.SendCQ.(*completionQueue)
 	q.recvCQ, _ = cfg.RecvCQ.(*completionQueue)
-	q.srq, _ = cfg.SRQ.(*sharedQueue)
-	q.sendSlots.depth, q.rq.slots.depth, q.rq.maxSGE = c.SendDepth, c.RecvDepth, c.RecvSGE
+	q.rq, _ = cfg.SRQ.(*recvQueue)
 	switch {
 	case c.Inline > maxInline:
 		return nil, invalid("the inline size is %d, outside 0 to %d", c.Inline, maxInline)
-	case q.srq == nil:
-		q.recvSlots = &q.rq.slots
-	case q.srq.domain == pd:
-		q.recvSlots = &q.srq.queue.slots
-	default:
+	case q.rq != nil && q.rq.shared != pd:
 		return nil, invalid("the shared receive queue belongs to another protection domain")
 	}
+	q.emptyQueues()
 	fabric.mu.Lock()
 	defer fabric.mu.Unlock()
 	var err error
@@ -54,6 +36,8 @@ func (pd *domain) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 	}
 	return q, nil
 }
+
+func (q *queuePair) connected() bool { return q.kind == driver.RC || q.kind == driver.UC }
 
 func (q *queuePair) Number() uint32 {
 	if q.kind == driver.DCTarget {
@@ -78,21 +62,13 @@ func (q *queuePair) raise(t driver.EventType) {
 	q.domain.device.events.put(driver.Event{Type: t, QP: q})
 }
 
-// fail moves to the error state. The oldest unfinished request completes with
-// status, and everything else is flushed.
+// fail moves to the error state. The oldest request completes with status, and everything else is flushed.
 func (q *queuePair) fail(status driver.Status) {
-	q.life++
-	q.enterError(status)
-}
-
-// enterError is fail, except that reads accepted before are still answered.
-func (q *queuePair) enterError(status driver.Status) {
-	q.settle()
 	first := q.attr.State != driver.StateError
 	q.attr.State = driver.StateError
 	q.flushSends(status)
 	q.flushReceives()
-	if first && q.srq != nil {
+	if first && q.rq.shared != nil {
 		q.raise(driver.EventLastRequestReached)
 	}
 }
@@ -105,28 +81,28 @@ func (q *queuePair) overran() {
 	}
 }
 
-// settle stops what is arriving for the queue pair.
-func (q *queuePair) settle() {
-	q.in.owner, q.fetched.owner = nil, nil
-	if !q.service.Connected() {
-		fabric.dropStrays(q)
-	}
-}
-
 // reset discards all work without completing it.
 func (q *queuePair) reset() {
-	q.life++
-	q.settle()
 	q.sendCQ.erase(q.number)
 	q.recvCQ.erase(q.number)
-	q.resetRequester()
-	q.resetResponder()
+	q.emptyQueues()
 	q.attr = driver.QPAttr{}
+}
+
+// emptyQueues frees every slot of the queue pair's own.
+func (q *queuePair) emptyQueues() {
+	for q.sq.Len() > 0 {
+		q.dropRequest()
+	}
+	q.sendSlots, q.unreported = &slots{depth: q.capacity.SendDepth}, 0
+	if q.rq == nil || q.rq.shared == nil {
+		q.rq = &recvQueue{slots: slots{depth: q.capacity.RecvDepth}, maxSGE: q.capacity.RecvSGE}
+	}
 }
 
 func (q *queuePair) Close() error {
 	fabric.mu.Lock()
-	defer fabric.unlock()
+	defer fabric.mu.Unlock()
 	q.reset()
 	delete(fabric.queuePairs.objects, q.number)
 	q.domain.device.events.withdraw(func(e *driver.Event) bool { return e.QP == q })

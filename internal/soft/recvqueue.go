@@ -8,12 +8,15 @@ import (
 	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
-// recvQueue holds posted receives.
+// recvQueue holds the posted receives of one queue pair, or is a shared receive queue.
 type recvQueue struct {
 	slots    slots
 	maxSGE   int
 	receives fifo.Queue[receive]
 	sges     fifo.Queue[driver.SGE]
+
+	shared *domain // of a shared one
+	limit  int
 }
 
 type receive struct {
@@ -24,7 +27,35 @@ type receive struct {
 var (
 	errRecvQueueFull = fmt.Errorf("the receive queue is full; poll its completions first: %w", syscall.ENOMEM)
 	errTooManySGEs   = invalid("the request has more SGEs than its queue was made for")
+	errNotReceiving  = invalid("the queue pair is in the reset state")
+	errNoRecvQueue   = invalid("the queue pair has no receive queue of its own")
 )
+
+func (pd *domain) NewSRQ(depth, sges int) (driver.SRQ, error) {
+	return &recvQueue{slots: slots{depth: depth}, maxSGE: sges, shared: pd}, nil
+}
+
+func (q *queuePair) PostRecv(reqs []driver.RecvRequest) (int, error) {
+	fabric.mu.Lock()
+	defer fabric.mu.Unlock()
+	if q.rq.shared != nil || q.kind == driver.DCInitiator {
+		return 0, errNoRecvQueue
+	}
+	if q.attr.State == driver.StateReset {
+		return 0, errNotReceiving
+	}
+	n, err := q.rq.post(reqs)
+	if q.attr.State == driver.StateError {
+		q.flushReceives()
+	}
+	return n, err
+}
+
+func (rq *recvQueue) PostRecv(reqs []driver.RecvRequest) (int, error) {
+	fabric.mu.Lock()
+	defer fabric.mu.Unlock()
+	return rq.post(reqs)
+}
 
 func (rq *recvQueue) post(reqs []driver.RecvRequest) (int, error) {
 	for i := range reqs {
@@ -43,55 +74,27 @@ func (rq *recvQueue) post(reqs []driver.RecvRequest) (int, error) {
 	return len(reqs), nil
 }
 
-// claim moves the oldest receive to in.
-func (rq *recvQueue) claim(in *inbound) bool {
-	if rq.receives.Len() == 0 {
-		return false
-	}
+// take removes the oldest receive, which must exist, and appends its SGEs.
+func (rq *recvQueue) take(sges []driver.SGE) (id uint64, _ []driver.SGE) {
 	r := rq.receives.Pop()
-	in.claimed, in.id, in.sges = true, r.id, in.sges[:0]
 	for range r.sges {
-		in.sges = append(in.sges, rq.sges.Pop())
+		sges = append(sges, rq.sges.Pop())
 	}
-	return true
+	if rq.receives.Len() < rq.limit {
+		rq.limit = 0
+		rq.shared.device.events.put(driver.Event{Type: driver.EventSRQLimit, SRQ: rq})
+	}
+	return r.id, sges
 }
 
-// sharedQueue is a shared receive queue.
-type sharedQueue struct {
-	domain *domain
-	queue  recvQueue
-	limit  int
-}
-
-func (pd *domain) NewSRQ(depth, sges int) (driver.SRQ, error) {
-	return &sharedQueue{domain: pd, queue: recvQueue{slots: slots{depth: depth}, maxSGE: sges}}, nil
-}
-
-func (s *sharedQueue) PostRecv(reqs []driver.RecvRequest) (int, error) {
+func (rq *recvQueue) SetLimit(n int) error {
 	fabric.mu.Lock()
 	defer fabric.mu.Unlock()
-	return s.queue.post(reqs)
-}
-
-func (s *sharedQueue) SetLimit(n int) error {
-	fabric.mu.Lock()
-	defer fabric.mu.Unlock()
-	s.limit = n
+	rq.limit = n
 	return nil
 }
 
-func (s *sharedQueue) claim(in *inbound) bool {
-	if !s.queue.claim(in) {
-		return false
-	}
-	if s.queue.receives.Len() < s.limit {
-		s.limit = 0
-		s.domain.device.events.put(driver.Event{Type: driver.EventSRQLimit, SRQ: s})
-	}
-	return true
-}
-
-func (s *sharedQueue) Close() error {
-	s.domain.device.events.withdraw(func(e *driver.Event) bool { return e.SRQ == s })
+func (rq *recvQueue) Close() error {
+	rq.shared.device.events.withdraw(func(e *driver.Event) bool { return e.SRQ == rq })
 	return nil
 }

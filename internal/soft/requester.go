@@ -2,287 +2,97 @@ package soft
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/fifo"
-	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
-// requester is the sending half of a queue pair.
+// requester is the sending half of a queue pair. Only its oldest request is ever under way.
 type requester struct {
-	sendSlots slots
-	sq        fifo.Queue[request]
-	sges      fifo.Queue[driver.SGE]
-	stash     []byte // room for the inline bytes of each slot, made on first use
-
-	// Indices into sq: head <= unanswered <= next <= tail.
-	unanswered uint64
-	next       uint64 // to be transmitted
-	sent       uint32 // bytes of that one
+	sendSlots  *slots
+	sq         fifo.Queue[request]
 	unreported uint64 // slots that the next completion frees
-	fetching   int    // reads and atomics in flight
-	fetched    landing
-	fetchSGEs  []driver.SGE
 
-	via      *link // that the last packet took
-	queuedOn *link
-
-	attempt             uint8
-	retries, rnrRetries uint8 // since the last answer
+	// These are of the oldest request.
+	via                 *link // while it waits for an answer
+	retries, rnrRetries uint8
 	backingOff          bool
 	timer               *time.Timer
 }
 
 const retryForever = 7
 
-func nextPSN(psn uint32) uint32 { return (psn + 1) & packet.NumberMask }
+func nextPSN(psn uint32) uint32 { return (psn + 1) & max24 }
 
-func previousPSN(psn uint32) uint32 { return (psn - 1) & packet.NumberMask }
-
-func psnAfter(a, b uint32) bool { return (b-a)&packet.NumberMask > packet.NumberMask/2 }
-
-// progress starts what can start, and completes what has ended.
+// progress runs requests until one has to wait.
 func (q *queuePair) progress() {
-	for q.queuedOn == nil {
-		r := q.advance()
-		if r == nil {
-			break
-		}
-		if l := q.linkFor(r); l != nil {
-			q.queuedOn = l
-			l.schedule(q)
-		} else if q.service.Reliable() {
-			q.retryUnreachable()
-		} else {
-			r.done = true // and lost
-			q.next, q.sent = q.next+1, 0
+	for q.sq.Len() > 0 && q.via == nil && !q.backingOff {
+		switch r := q.sq.At(0); {
+		case r.status != driver.Success:
+			q.end(r.status)
+		case !r.local():
+			q.transmit(r)
+		case r.Op == driver.OpBind && q.bind(r), r.Op == driver.OpInvalidate && q.invalidate(r.Key):
+			q.end(driver.Success)
+		default:
+			q.end(driver.BindError)
 		}
 	}
-	q.retire()
 }
 
-func (q *queuePair) linkFor(r *request) *link {
-	if r.to != nil {
-		return fabric.linkTo(r.to.gid)
-	}
-	return fabric.linkTo(q.attr.Path.GID)
-}
-
-// advance carries out local requests, and returns the next one to transmit, if
-// it may go now.
-func (q *queuePair) advance() *request {
-	for ; q.next < q.sq.Tail(); q.next++ {
-		r := q.sq.Numbered(q.next)
-		if q.mustWait(r) {
-			return nil
-		}
-		if r.status == driver.Success && !r.local() {
-			return r
-		}
-		if r.status == driver.Success && !r.done {
-			r.done = true
-			if r.op == driver.OpBind && !q.bind(r) || r.op == driver.OpInvalidate && !q.invalidate(r.key) {
-				r.status = driver.BindError
-			}
-		}
-		if r.status != driver.Success {
-			return nil
-		}
-	}
-	return nil
-}
-
-func (q *queuePair) mustWait(r *request) bool {
+// transmit gives r to the peer. One in this process answers at once.
+func (q *queuePair) transmit(r *request) {
+	m := newMessage()
 	switch {
-	case q.backingOff:
-		return true
-	case q.sent > 0:
-		return false
-	case q.attr.State != driver.StateRTS:
-		return true
-	case q.service == packet.DC:
-		// A target keeps no sequence numbers, so requests go one at a time.
-		return q.next > q.unanswered
-	default:
-		return q.fetching > 0 &&
-			(r.flags&driver.Fence != 0 || r.kind().Fetches() && q.fetching >= int(q.attr.MaxReadsIssued))
-	}
-}
-
-// retire completes requests in the order they were posted.
-func (q *queuePair) retire() {
-	if !q.retireSuccesses() {
-		q.overran()
-	}
-	if q.sq.Len() == 0 {
+	case !q.gather(r, m):
+		q.end(driver.LocalProtectionError)
+	case r.to == portGID():
+		if respond(m, r.to); q.sq.Len() > 0 { // or it was its own peer, and has failed
+			q.answered(m)
+		}
+	case fabric.network.send(q, m, r.to):
 		return
-	}
-	switch status := q.sq.At(0).status; {
-	case status == driver.Success:
-	case q.service.Reliable():
-		q.fail(status)
 	default:
-		q.settle()
-		q.attr.State = driver.StateSQError
-		q.flushSends(status)
+		m.Status = unheard
+		q.answered(m)
 	}
+	m.free()
 }
 
-// retireSuccesses reports whether the completion queue had room.
-func (q *queuePair) retireSuccesses() bool {
-	ok := true
-	for q.sq.Len() > 0 {
-		r := q.sq.At(0)
-		if !r.done || r.status != driver.Success {
-			break
-		}
-		q.unreported++
-		if r.flags&driver.Signaled != 0 {
-			ok = q.report(&driver.Completion{ID: r.id, QPN: q.number, Op: operations[r.op].did, Bytes: r.length}) && ok
-		}
-		q.popRequest()
+// gather makes a message of r, if its keys allow that and its bytes are still there.
+func (q *queuePair) gather(r *request, m *message) bool {
+	switch m.header = r.header; {
+	case r.Flags&driver.Inline != 0:
+		copy(m.makeRoom(), r.inline[:])
+	case !r.fetches():
+		return q.transfer(r.sges[:], 0, m.makeRoom(), localRead)
 	}
-	return ok
+	return true
 }
 
-func (q *queuePair) report(c *driver.Completion) bool {
-	n := q.unreported
-	q.unreported = 0
-	return q.sendCQ.add(c, &q.sendSlots, n, false)
-}
-
-func (q *queuePair) popRequest() {
-	r := q.sq.At(0)
-	for range r.sges {
-		q.sges.Drop()
-	}
-	q.sq.Drop()
-	q.unanswered, q.next = max(q.unanswered, q.sq.Head()), max(q.next, q.sq.Head())
-}
-
-// flushSends ends every request; the oldest unfinished one gets status.
-func (q *queuePair) flushSends(status driver.Status) {
-	q.retireSuccesses()
-	for ; q.sq.Len() > 0; status = driver.Flushed {
-		q.unreported++
-		q.report(&driver.Completion{ID: q.sq.At(0).id, QPN: q.number, Status: status})
-		q.popRequest()
-	}
-	q.rewind()
-}
-
-// rewind goes back to the oldest unanswered request. Answers under way are ignored.
-func (q *queuePair) rewind() {
-	q.attempt++
-	q.next, q.sent, q.fetching, q.fetched.owner = q.unanswered, 0, 0, nil
-	q.backingOff = false
-	if q.timer != nil {
-		q.timer.Stop()
-	}
-}
-
-func (q *queuePair) resetRequester() {
-	for q.sq.Len() > 0 {
-		q.popRequest()
-	}
-	q.rewind()
-	if l := q.queuedOn; l != nil {
-		l.ready = slices.DeleteFunc(l.ready, func(other *queuePair) bool { return other == q })
-	}
-	q.via, q.queuedOn = nil, nil
-	q.unreported, q.retries, q.rnrRetries = 0, 0, 0
-	q.sendSlots.posted = q.sendSlots.freed.Load()
-}
-
-// answer takes a packet from the responder, and says where its payload goes.
-func (q *queuePair) answer(l *link, h *packet.Header) *landing {
-	if l != q.via || h.Attempt != q.attempt || h.Service != q.service || q.attr.State == driver.StateError {
-		return nil
-	}
-	switch {
-	case h.Kind == packet.Data:
-		return q.fetchInto(l, h)
-	case h.Kind == packet.Ack:
-		q.acknowledge(h.PSN)
-	case h.Code == packet.Unreachable:
-		q.retryUnreachable()
-	default:
-		q.acknowledge(previousPSN(h.PSN))
-		q.refused(h.Code)
-	}
-	q.progress()
-	return nil
-}
-
-// acknowledge marks requests up to psn as done. Only its data ends a read.
-func (q *queuePair) acknowledge(psn uint32) {
-	for ; q.unanswered < q.next; q.unanswered++ {
-		r := q.sq.Numbered(q.unanswered)
-		if psnAfter(r.psn, psn) || r.kind().Fetches() {
-			return
-		}
-		r.done = true
-		q.retries, q.rnrRetries = 0, 0
-	}
-}
-
-func (q *queuePair) fetchInto(l *link, h *packet.Header) *landing {
-	q.acknowledge(previousPSN(h.PSN))
-	if q.unanswered == q.next || q.sq.Numbered(q.unanswered).psn != h.PSN || !q.sq.Numbered(q.unanswered).kind().Fetches() {
-		l.fail() // no read asked for it
-		return nil
-	}
-	if r := q.sq.Numbered(q.unanswered); q.fetched.owner == nil {
-		q.fetchSGEs = q.fetchSGEs[:0]
-		for i := range uint64(r.sges) {
-			q.fetchSGEs = append(q.fetchSGEs, *q.sges.Numbered(r.firstSGE + i))
-		}
-		q.fetched = landing{owner: l, q: q, rest: q.fetchSGEs, left: r.length, need: driver.LocalWrite}
-	}
-	return &q.fetched
-}
-
-// fetchEnded is called when the last byte of a read or an atomic has landed.
-func (q *queuePair) fetchEnded() {
-	q.sq.Numbered(q.unanswered).done = true
-	q.unanswered++
-	q.fetching--
-	q.retries, q.rnrRetries = 0, 0
-	q.progress()
-}
-
-func (q *queuePair) refused(code packet.Code) {
-	switch code {
-	case packet.InvalidRequest:
-		q.fail(driver.RemoteInvalidRequest)
-	case packet.AccessRefused:
-		q.fail(driver.RemoteAccessError)
-	case packet.OperationFailed:
-		q.fail(driver.RemoteOperationError)
-	default:
+// answered takes the answer to the oldest request.
+func (q *queuePair) answered(m *message) {
+	const patientTimeout = 14 // stands in for 0, which never gives up
+	q.via = nil
+	switch a := &q.attr; {
+	case !m.reliable():
+		q.end(driver.Success)
+	case m.Status == unheard && (q.retries < a.Retries || a.Timeout == 0):
+		q.retries++
+		q.backOff(driver.AckTime(cmp.Or(a.Timeout, patientTimeout)))
+	case m.Status == notReady && (q.rnrRetries < a.RNRRetries || a.RNRRetries == retryForever):
 		q.retries = 0
-		q.retry(&q.rnrRetries, q.attr.RNRRetries, q.attr.RNRRetries == retryForever,
-			driver.RNRTime(uint8(code-packet.NotReady)), driver.RNRRetriesExceeded)
+		q.rnrRetries++
+		q.backOff(driver.RNRTime(m.RNRTimer))
+	case m.hasData(answering) && !q.transfer(q.sq.At(0).sges[:], 0, m.data, driver.LocalWrite):
+		q.end(driver.LocalProtectionError)
+	default:
+		q.end(m.Status)
 	}
 }
 
-// retryUnreachable does what a card does when its packets go unanswered.
-// Timeout 0 never gives up.
-func (q *queuePair) retryUnreachable() {
-	const patientCode = 14
-	delay := driver.AckTime(cmp.Or(q.attr.Timeout, patientCode))
-	q.retry(&q.retries, q.attr.Retries, q.attr.Timeout == 0, delay, driver.RetriesExceeded)
-}
-
-func (q *queuePair) retry(used *uint8, limit uint8, forever bool, delay time.Duration, giveUp driver.Status) {
-	if !forever && *used >= limit {
-		q.fail(giveUp)
-		return
-	}
-	*used++
-	q.rewind()
+func (q *queuePair) backOff(delay time.Duration) {
 	q.backingOff = true
 	if q.timer == nil {
 		q.timer = time.AfterFunc(delay, q.resume)
@@ -293,7 +103,54 @@ func (q *queuePair) retry(used *uint8, limit uint8, forever bool, delay time.Dur
 
 func (q *queuePair) resume() {
 	fabric.mu.Lock()
-	defer fabric.unlock()
+	defer fabric.mu.Unlock()
 	q.backingOff = false
 	q.progress()
+}
+
+// end completes the oldest request. A failure flushes the others.
+func (q *queuePair) end(status driver.Status) {
+	switch {
+	case status == driver.Success:
+		if !q.complete(status) {
+			q.overran()
+		}
+	case q.sq.At(0).reliable():
+		q.fail(status)
+	default:
+		q.attr.State = driver.StateSQError
+		q.flushSends(status)
+	}
+}
+
+// complete removes the oldest request, and reports false if its completion was lost.
+func (q *queuePair) complete(status driver.Status) bool {
+	defer q.dropRequest()
+	r := q.sq.At(0)
+	c := driver.Completion{ID: r.id, QPN: q.number, Status: status}
+	if q.unreported++; status == driver.Success {
+		if r.Flags&driver.Signaled == 0 {
+			return true
+		}
+		c.Op, c.Bytes = operations[r.Op].did, r.Length
+	}
+	frees := q.unreported
+	q.unreported = 0
+	return q.sendCQ.add(&c, q.sendSlots, frees, false)
+}
+
+// dropRequest forgets the oldest request. An answer to it that is under way will be ignored.
+func (q *queuePair) dropRequest() {
+	q.sq.Drop()
+	q.via, q.retries, q.rnrRetries, q.backingOff = nil, 0, 0, false
+	if q.timer != nil {
+		q.timer.Stop()
+	}
+}
+
+// flushSends ends every request; the oldest gets status.
+func (q *queuePair) flushSends(status driver.Status) {
+	for ; q.sq.Len() > 0; status = driver.Flushed {
+		q.complete(status)
+	}
 }

@@ -140,6 +140,20 @@ func TestLocalMistakes(t *testing.T) {
 	})
 }
 
+func TestMoreReadsThanThePeerServes(t *testing.T) {
+	for flags, second := range map[driver.SendFlags]driver.Status{0: driver.RemoteInvalidRequest, driver.Fence: driver.Success} {
+		a, b := newEnd(t).newQP(), newEnd(t).newQP()
+		attr := testAttr(portGID(), a.qp.Number())
+		attr.MaxReadsServed = 1
+		check(t, bringUp(b.qp, driver.RC, attr))
+		a.connect(b.qp.Number())
+		read := driver.SendRequest{Op: driver.OpRead, Flags: driver.Signaled | flags}
+		a.post(read, read)
+		a.next(driver.Success)
+		a.next(second)
+	}
+}
+
 func TestSlotsAreFreedByPolling(t *testing.T) {
 	a, _ := pair(t)
 	reqs := make([]driver.SendRequest, testCapacity.SendDepth+1)

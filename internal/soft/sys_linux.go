@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"encoding/binary"
 	"net"
 	"os"
 
@@ -9,20 +8,18 @@ import (
 )
 
 // signal is an eventfd.
-type signal struct{ fd int }
+type signal int
 
 func newSignal() (signal, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
-	return signal{fd}, os.NewSyscallError("eventfd", err)
+	return signal(fd), os.NewSyscallError("eventfd", err)
 }
 
-var one = binary.NativeEndian.AppendUint64(nil, 1)
+func (s signal) raise() { _, _ = unix.Write(int(s), bytesOf(new(uint64(1)))) } // its count cannot fill
 
-func (s signal) raise() { _, _ = unix.Write(s.fd, one) } // its count cannot fill
+func (s signal) clear() { _, _ = unix.Read(int(s), make([]byte, 8)) } // it fails if it is clear
 
-func (s signal) clear(count *[8]byte) { _, _ = unix.Read(s.fd, count[:]) } // it was raised
-
-func (s signal) close() error { return os.NewSyscallError("close", unix.Close(s.fd)) }
+func (s signal) Close() error { return os.NewSyscallError("close", unix.Close(int(s))) }
 
 // sameUser reports whether the process at the other end of c is this user's.
 func sameUser(c *net.UnixConn) (same bool) {

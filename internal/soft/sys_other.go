@@ -10,11 +10,11 @@ import (
 
 var errNotLinux = fmt.Errorf("%s needs Linux: %w", Name, errors.ErrUnsupported)
 
-type signal struct{ fd int }
+type signal int
 
-func newSignal() (signal, error) { return signal{}, errNotLinux }
+func newSignal() (signal, error) { return 0, errNotLinux }
 func (signal) raise()            {}
-func (signal) clear(*[8]byte)    {}
-func (signal) close() error      { return errNotLinux }
+func (signal) clear()            {}
+func (signal) Close() error      { return errNotLinux }
 
 func sameUser(*net.UnixConn) bool { return false }

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"hash/maphash"
 	"syscall"
-
-	"github.com/verbena-rdma/verbena/internal/soft/packet"
 )
 
 // table gives objects 24-bit numbers. They follow a secret permutation, so they
@@ -24,7 +22,7 @@ func (t *table[T]) add(object *T) (uint32, error) {
 	}
 	for len(t.objects) < maxObjects {
 		// 0 and 1 name management queue pairs, and all ones a multicast.
-		if n := t.draw(); n > 1 && n != packet.NumberMask && t.objects[n] == nil {
+		if n := t.draw(); n > 1 && n != max24 && t.objects[n] == nil {
 			t.objects[n] = object
 			return n, nil
 		}

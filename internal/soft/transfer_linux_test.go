@@ -173,27 +173,3 @@ func TestCompletionProvesEarlierWrites(t *testing.T) {
 		}
 	})
 }
-
-// postLocked is post for a caller of together.
-func (e *end) postLocked(r driver.SendRequest) {
-	q, _ := e.qp.(*queuePair)
-	must(0, q.enqueue(&r))
-	q.progress()
-}
-
-func TestSmallMessagesPassALargeOne(t *testing.T) {
-	eachPath(t, func(t *testing.T, a, b *end) {
-		const size = 1 << 20
-		a2, b2 := connectEnds(a.another(), b.another())
-		b.receive(b.memory(size).all()...)
-		b2.receive()
-		large := send(a.memory(size))
-		together(func() {
-			a.postLocked(large)
-			a2.postLocked(emptySend)
-		})
-		if first, second := b.next(driver.Success), b.next(driver.Success); first.Bytes != 0 || second.Bytes != size {
-			t.Fatalf("got %+v, then %+v", first, second)
-		}
-	})
-}
