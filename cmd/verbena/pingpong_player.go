@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"sync/atomic"
 
@@ -22,7 +21,9 @@ type player struct {
 	channel *rdma.Channel // nil: poll without sleeping
 	cq      *rdma.CQ
 	qp      *rdma.QP
-	owned   []io.Closer
+	target  *rdma.DCT // for DC
+	ah      *rdma.AH  // for UD and DC
+	region  *rdma.MR
 	local   address
 
 	in, out  []byte
@@ -43,7 +44,6 @@ func (p *player) open() (err error) {
 	if p.dev, err = rdma.Open(p.device); err != nil {
 		return err
 	}
-	p.owned = append(p.owned, p.dev)
 	switch {
 	case p.dev.Info().IWARP:
 		return fmt.Errorf("%v is an iWARP device, which connects only through rdma_cm; test it with 'verbena doctor' or rping", p.dev)
@@ -53,18 +53,15 @@ func (p *player) open() (err error) {
 	if p.pd, err = p.dev.NewPD(); err != nil {
 		return err
 	}
-	p.owned = append(p.owned, p.pd)
 	// soft0 is goroutines, from which a spinner would take the processor.
 	if p.events || p.dev.Info().Software {
 		if p.channel, err = p.dev.NewChannel(); err != nil {
 			return err
 		}
-		p.owned = append(p.owned, p.channel)
 	}
 	if p.cq, err = p.dev.NewCQ(rdma.CQConfig{Depth: p.depth + 1, Channel: p.channel}); err != nil {
 		return err
 	}
-	p.owned = append(p.owned, p.cq)
 	if err := p.openQueues(); err != nil {
 		return err
 	}
@@ -89,7 +86,6 @@ func (p *player) openQueues() (err error) {
 	if err != nil {
 		return err
 	}
-	p.owned = append(p.owned, p.qp)
 	p.local, p.postRecv = address(p.qp.Endpoint()), p.qp.PostRecv
 	switch {
 	case p.service == rdma.UD && p.size > p.local.MTU:
@@ -97,14 +93,13 @@ func (p *player) openQueues() (err error) {
 	case p.service == rdma.UD:
 		p.header = rdma.GRHSize
 	case p.service == rdma.DC:
-		target, err := p.pd.NewDCT(rdma.DCTConfig{
+		p.target, err = p.pd.NewDCT(rdma.DCTConfig{
 			CQ: p.cq, Port: p.port, GIDIndex: p.gidIndex, Key: accessKey, ServiceLevel: uint8(p.level), SRQ: rdma.SRQConfig{Depth: p.depth},
 		})
 		if err != nil {
 			return err
 		}
-		p.owned = append(p.owned, target)
-		p.local, p.postRecv = address(target.Endpoint()), target.SRQ().PostRecv
+		p.local, p.postRecv = address(p.target.Endpoint()), p.target.SRQ().PostRecv
 	}
 	if p.gidIndex == nil && p.routesByLID() && !p.local.NeedsGRH {
 		p.local.GID = rdma.GID{} // a C peer without -g cannot answer a GID
@@ -113,7 +108,7 @@ func (p *player) openQueues() (err error) {
 }
 
 // register makes the buffers and the two requests that are posted again and again.
-func (p *player) register() error {
+func (p *player) register() (err error) {
 	inAt, outAt := rdma.GRHSize, rdma.GRHSize // the server echoes in place
 	if p.host != "" {
 		outAt += p.size
@@ -121,13 +116,11 @@ func (p *player) register() error {
 	buf := make([]byte, outAt+p.size)
 	p.in, p.out = buf[inAt:][:p.size], buf[outAt:]
 	fill(p.out, 0)
-	region, err := p.pd.Register(buf, rdma.LocalWrite)
-	if err != nil {
+	if p.region, err = p.pd.Register(buf, rdma.LocalWrite); err != nil {
 		return err
 	}
-	p.owned = slices.Insert(p.owned, 0, io.Closer(region)) // closed after the queues that use it
-	in, inErr := region.SGE(inAt-p.header, p.header+p.size)
-	out, outErr := region.SGE(outAt, p.size)
+	in, inErr := p.region.SGE(inAt-p.header, p.header+p.size)
+	out, outErr := p.region.SGE(outAt, p.size)
 	p.recv = slices.Repeat([]rdma.RecvRequest{{SGEs: []rdma.SGE{in}}}, p.depth)
 	p.send[0] = rdma.SendRequest{Op: rdma.OpSend, SGEs: []rdma.SGE{out}, Flags: rdma.Signaled}
 	if p.size <= p.qp.Capacity().Inline {
@@ -141,7 +134,7 @@ func (p *player) routesByLID() bool {
 	return err == nil && port.LinkLayer == rdma.LinkInfiniBand
 }
 
-func (p *player) connect(peer address) error {
+func (p *player) connect(peer address) (err error) {
 	if peer.GID == (rdma.GID{}) && !p.routesByLID() {
 		return errors.New("the peer sent no GID, which this port needs; give the peer -g, with an index from 'verbena devices -v'")
 	}
@@ -149,18 +142,14 @@ func (p *player) connect(peer address) error {
 	if err := p.qp.Connect(rdma.Endpoint(peer)); err != nil || p.service == rdma.RC || p.service == rdma.UC {
 		return err
 	}
-	ah, err := p.pd.NewAH(p.qp.PathTo(rdma.Endpoint(peer)))
-	if err != nil {
+	if p.ah, err = p.pd.NewAH(p.qp.PathTo(rdma.Endpoint(peer))); err != nil {
 		return err
 	}
-	p.owned = append(p.owned, ah)
-	p.send[0].To = &rdma.Destination{AH: ah, QPN: peer.QPN, QKey: accessKey, DCKey: accessKey}
+	p.send[0].To = &rdma.Destination{AH: p.ah, QPN: peer.QPN, QKey: accessKey, DCKey: accessKey}
 	return nil
 }
 
-func (p *player) close() (err error) {
-	for _, object := range slices.Backward(p.owned) {
-		err = errors.Join(err, object.Close())
-	}
-	return err
+// close undoes as much as was done. The region goes after the queues that use it.
+func (p *player) close() error {
+	return errors.Join(p.ah.Close(), p.target.Close(), p.qp.Close(), p.cq.Close(), p.channel.Close(), p.region.Close(), p.pd.Close(), p.dev.Close())
 }
