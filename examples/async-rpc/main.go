@@ -13,12 +13,12 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"io"
 	"os"
 	"sync"
 	"time"
 
 	"github.com/verbena-rdma/verbena/mr"
+	"github.com/verbena-rdma/verbena/rpc"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -67,8 +67,7 @@ func run(ctx context.Context, listen, dial string) error {
 	return errors.Join(err, <-served)
 }
 
-// server lends a buffer, then answers calls. A call is its number and some
-// text, and its reply is the number and the text in upper case.
+// server answers one client: it turns text into upper case, and lends a buffer.
 func server(ctx context.Context, rt *runtime.Runtime, l *runtime.Listener) error {
 	conn, err := l.Accept(ctx)
 	if errors.Is(err, runtime.ErrClosed) {
@@ -87,79 +86,64 @@ func server(ctx context.Context, rt *runtime.Runtime, l *runtime.Listener) error
 	if err != nil {
 		return err
 	}
-	if err := conn.SendBytes(ctx, lease.Token()); err != nil {
-		return err
-	}
-	for {
-		call, err := conn.Recv(ctx)
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		go func() {
-			defer call.Free()
-			if b := call.Bytes(); len(b) > 0 {
-				copy(b[1:], bytes.ToUpper(b[1:]))
-			}
-			_ = conn.Send(ctx, call) // a failure ends the connection, which Recv reports
-		}()
-	}
+	s := rpc.NewServer(rpc.ServerConfig{})
+	defer s.Close()
+	s.Handle("upper", func(_ context.Context, text, reply []byte) ([]byte, error) {
+		return append(reply, bytes.ToUpper(text)...), nil
+	})
+	s.Handle("token", func(_ context.Context, _, reply []byte) ([]byte, error) {
+		return append(reply, lease.Token()...), nil
+	})
+	return s.ServeConn(conn)
 }
 
 func client(ctx context.Context, rt *runtime.Runtime, addr string) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	conn, err := rt.Dial(ctx, addr)
+	c, err := rpc.Dial(ctx, rt, addr)
 	if err != nil {
 		return err
 	}
-	defer conn.Close()
+	defer c.Close()
+	conn, err := c.Conn(ctx)
+	if err != nil {
+		return err
+	}
 	info := conn.Info()
 	fmt.Printf("transport %s, device %s\n", info.Transport, info.Device)
 	if info.Fallback != nil {
 		fmt.Println("not using", info.Fallback)
 	}
 
-	token := make([]byte, 64)
-	n, err := conn.RecvInto(ctx, token)
+	token, err := c.Call(ctx, "token", nil, nil)
 	if err != nil {
 		return err
 	}
-	remote, err := conn.Borrow(token[:n])
+	remote, err := conn.Borrow(token)
 	if err != nil {
 		return err
 	}
-	if err := timed("64 concurrent calls", func() error { return callAll(ctx, conn) }); err != nil {
+	if err := timed("64 concurrent calls", func() error { return callAll(ctx, c) }); err != nil {
 		return err
 	}
-	if err := writeAndRead(ctx, rt, conn, remote); err != nil {
-		return err
-	}
-	return conn.Close()
+	return writeAndRead(ctx, rt, conn, remote)
 }
 
-// callAll sends each call from a goroutine of its own. The replies come in any order.
-func callAll(ctx context.Context, conn *runtime.Conn) error {
+// callAll makes each call from a goroutine of its own.
+func callAll(ctx context.Context, c *rpc.Client) error {
 	var callers sync.WaitGroup
-	defer callers.Wait()
-	for id := range byte(calls) {
-		callers.Go(func() { _ = conn.SendBytes(ctx, fmt.Appendf([]byte{id}, "call %d", id)) })
+	errs := make([]error, calls)
+	for i := range calls {
+		callers.Go(func() {
+			reply, err := c.Call(ctx, "upper", fmt.Append(nil, "call ", i), nil)
+			if err == nil && string(reply) != fmt.Sprint("CALL ", i) {
+				err = fmt.Errorf("wrong reply %q", reply)
+			}
+			errs[i] = err
+		})
 	}
-	var answered [calls]bool
-	reply := make([]byte, 64)
-	for range calls {
-		n, err := conn.RecvInto(ctx, reply)
-		if err != nil {
-			return err
-		}
-		id := reply[0]
-		if n == 0 || id >= calls || answered[id] || string(reply[1:n]) != fmt.Sprint("CALL ", id) {
-			return fmt.Errorf("wrong reply %q", reply[:n])
-		}
-		answered[id] = true
-	}
-	return nil
+	callers.Wait()
+	return cmp.Or(errs...)
 }
 
 // writeAndRead moves bulk data without the server's application taking part.
