@@ -7,6 +7,7 @@ package testenv
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -129,13 +130,9 @@ func Eventually(t testing.TB, what string, cond func() bool) {
 
 // Pattern returns n bytes that depend on the seed.
 func Pattern(seed uint64, n int) []byte {
-	b := make([]byte, n+8)
-	rng := rand.NewPCG(seed, 0)
-	for i := 0; i < n; i += 8 {
-		v := rng.Uint64()
-		for j := range 8 {
-			b[i+j] = byte(v >> (8 * j))
-		}
+	b := make([]byte, 0, n+8)
+	for rng := rand.NewPCG(seed, 0); len(b) < n; {
+		b = binary.LittleEndian.AppendUint64(b, rng.Uint64())
 	}
 	return b[:n:n]
 }
