@@ -1,5 +1,6 @@
 // Bench measures Verbena's public API beside its peers. make bench runs the
 // cases that need no RDMA device, and make bench-lab runs the rest on Soft-RoCE.
+// It builds only for Linux, since Verbena runs nowhere else.
 //
 // A machine's speed drifts from one second to the next, so a case takes turns
 // between many short runs of Verbena and of its peer, and reports the median of
