@@ -28,9 +28,6 @@ func (t Transport) String() string {
 	return fmt.Sprintf("transport %d", uint8(t))
 }
 
-// Every record can carry a refusal, under the same tag.
-const tagRefusal = 0
-
 // Hello follows Magic. The dialler sends its own first.
 type Hello struct {
 	Refusal        string // from the listener: why it will not go on
@@ -44,51 +41,28 @@ type Hello struct {
 	Instance       uint64      // from the listener: random, and the same for all of a runtime's connections
 }
 
-const (
-	tagOldest = iota + 1
-	tagNewest
-	tagFeatures
-	tagID
-	tagMaxMessageSize
-	tagPeerTimeout
-	tagTransports
-	tagHost
-	tagInstance
-	tagLineEnds
-)
-
-// lineEnds comes first in a hello, and makes an HTTP server refuse it at once, not wait for more.
-const lineEnds = "\r\n\r\n"
-
-// Encode returns h as a record.
-func (h Hello) Encode() []byte {
-	codes := make([]byte, len(h.Transports))
-	for i, t := range h.Transports {
-		codes[i] = byte(t)
+func (h *Hello) fields() []field {
+	lineEnds := []byte("\r\n\r\n") // come first, and make an HTTP server refuse a hello at once, not wait for more
+	return []field{
+		bytesField(10, &lineEnds),
+		refusalField(&h.Refusal),
+		numberField(1, &h.Oldest, math.MaxUint64),
+		numberField(2, &h.Newest, math.MaxUint64),
+		numberField(3, &h.Features, math.MaxUint64),
+		numberField(4, &h.ID, math.MaxUint64),
+		numberField(5, &h.MaxMessageSize, math.MaxInt),
+		numberField(6, &h.PeerTimeout, math.MaxInt64),
+		listField(7, &h.Transports, MaxRecord),
+		bytesField(8, &h.Host),
+		numberField(9, &h.Instance, math.MaxUint64),
 	}
-	return newRecord().bytes(tagLineEnds, []byte(lineEnds)).reason(tagRefusal, h.Refusal).
-		number(tagOldest, h.Oldest).number(tagNewest, h.Newest).number(tagFeatures, h.Features).
-		number(tagID, h.ID).number(tagMaxMessageSize, uint64(h.MaxMessageSize)).
-		number(tagPeerTimeout, uint64(h.PeerTimeout)).bytes(tagTransports, codes).bytes(tagHost, h.Host).
-		number(tagInstance, h.Instance).end()
 }
 
+// Encode returns h as a record.
+func (h Hello) Encode() []byte { return encodeRecord(h.fields()) }
+
 // DecodeHello decodes a record without its length. The result points into b.
-func DecodeHello(b []byte) (Hello, error) {
-	f := parseFields(b)
-	h := Hello{
-		Refusal:        f.reason(tagRefusal),
-		Oldest:         f.number(tagOldest),
-		Newest:         f.number(tagNewest),
-		Features:       f.number(tagFeatures),
-		ID:             f.number(tagID),
-		MaxMessageSize: int(min(f.number(tagMaxMessageSize), math.MaxInt)),
-		PeerTimeout:    time.Duration(min(f.number(tagPeerTimeout), math.MaxInt64)),
-		Host:           f.bytes(tagHost),
-		Instance:       f.number(tagInstance),
-	}
-	for _, code := range f.bytes(tagTransports) {
-		h.Transports = append(h.Transports, Transport(code))
-	}
-	return h, f.err
+func DecodeHello(b []byte) (h Hello, err error) {
+	err = decodeRecord(b, h.fields())
+	return h, err
 }

@@ -1,13 +1,13 @@
 package wire
 
 import (
-	"cmp"
+	"encoding/binary"
 	"math"
 	"net/netip"
 	"time"
 )
 
-// Endpoint is the address of one queue pair.
+// Endpoint is the address of one queue pair. Its fields are sent as they stand.
 type Endpoint struct {
 	QPN, PSN uint32
 	GID      [16]byte
@@ -16,18 +16,6 @@ type Endpoint struct {
 }
 
 const endpointSize = 29
-
-func (e Endpoint) encode() []byte {
-	if e == (Endpoint{}) {
-		return nil
-	}
-	b := append(le.AppendUint32(le.AppendUint32(nil, e.QPN), e.PSN), e.GID[:]...)
-	return append(le.AppendUint16(le.AppendUint16(b, e.LID), e.MTU), e.MaxReads)
-}
-
-func decodeEndpoint(b []byte) Endpoint {
-	return Endpoint{le.Uint32(b), le.Uint32(b[4:]), [16]byte(b[8:]), le.Uint16(b[24:]), le.Uint16(b[26:]), b[28]}
-}
 
 // Offer is one side's half of an attempt to use a transport. An Offer with
 // nothing but a refusal, or with nothing at all, is also the verdict on a probe.
@@ -60,84 +48,59 @@ type Offer struct {
 	ProofKey  uint32
 }
 
-const (
-	tagList = iota + 1
-	tagBulk
-	tagTicket
-	tagCM
-	tagProofAddr
-	tagProofKey
-	tagPatience
-	tagDead
-	tagPKeys
-	tagNeedsGRH
-	tagOut
-	tagIn
-	tagTwin
-	tagIWARP
-	tagPorts
-	tagPair
-	tagFinal
-)
-
 // MaxPKeys is the most partitions that an offer names.
 const MaxPKeys = 512
 
-func flag(set bool) uint64 {
-	if set {
-		return 1
+// fields leaves the list of ports encoded, since decoding it can fail.
+func (o *Offer) fields(ports *[]byte) []field {
+	return []field{
+		refusalField(&o.Refusal),
+		endpointField(1, &o.List),
+		endpointField(2, &o.Bulk),
+		bytesField(3, &o.Ticket),
+		addressField(4, &o.CM),
+		numberField(5, &o.ProofAddr, math.MaxUint64),
+		numberField(6, &o.ProofKey, math.MaxUint32),
+		numberField(7, &o.Patience, math.MaxInt64),
+		flagField(8, &o.Dead),
+		listField(9, &o.PKeys, MaxPKeys),
+		flagField(10, &o.NeedsGRH),
+		endpointField(11, &o.Out),
+		endpointField(12, &o.In),
+		endpointField(13, &o.Twin),
+		flagField(14, &o.IWARP),
+		bytesField(15, ports),
+		numberField(16, &o.Pair, math.MaxInt32),
+		flagField(17, &o.Final),
 	}
-	return 0
+}
+
+func endpointField(tag uint8, p *Endpoint) field {
+	f := field{tag: tag, size: endpointSize, set: func(b []byte) { _, _ = binary.Decode(b, le, p) }}
+	if *p != (Endpoint{}) {
+		f.value, _ = binary.Append(nil, le, p)
+	}
+	return f
+}
+
+func addressField(tag uint8, p *netip.AddrPort) field {
+	f := field{tag: tag, size: 18, set: func(b []byte) {
+		*p = netip.AddrPortFrom(netip.AddrFrom16([16]byte(b)).Unmap(), le.Uint16(b[16:]))
+	}}
+	if addr := p.Addr().As16(); p.IsValid() {
+		f.value = le.AppendUint16(addr[:], p.Port())
+	}
+	return f
 }
 
 // Encode returns o as a record.
-func (o Offer) Encode() []byte {
-	var cm []byte
-	if o.CM.IsValid() {
-		addr := o.CM.Addr().As16()
-		cm = le.AppendUint16(addr[:], o.CM.Port())
-	}
-	var keys []byte
-	for _, key := range o.PKeys {
-		keys = le.AppendUint16(keys, key)
-	}
-	return newRecord().reason(tagRefusal, o.Refusal).
-		bytes(tagList, o.List.encode()).bytes(tagBulk, o.Bulk.encode()).bytes(tagTicket, o.Ticket).
-		bytes(tagCM, cm).number(tagProofAddr, o.ProofAddr).number(tagProofKey, uint64(o.ProofKey)).
-		number(tagPatience, uint64(o.Patience)).number(tagDead, flag(o.Dead)).
-		bytes(tagPKeys, keys).number(tagNeedsGRH, flag(o.NeedsGRH)).
-		bytes(tagOut, o.Out.encode()).bytes(tagIn, o.In.encode()).bytes(tagTwin, o.Twin.encode()).number(tagIWARP, flag(o.IWARP)).
-		bytes(tagPorts, encodePorts(o.Ports)).number(tagPair, uint64(o.Pair)).number(tagFinal, flag(o.Final)).end()
-}
+func (o Offer) Encode() []byte { return encodeRecord(o.fields(new(encodePorts(o.Ports)))) }
 
 // DecodeOffer decodes a record without its length. The result points into b.
-func DecodeOffer(b []byte) (Offer, error) {
-	f := parseFields(b)
-	o := Offer{
-		Refusal:   f.reason(tagRefusal),
-		List:      decodeEndpoint(f.fixed(tagList, endpointSize)),
-		Bulk:      decodeEndpoint(f.fixed(tagBulk, endpointSize)),
-		Out:       decodeEndpoint(f.fixed(tagOut, endpointSize)),
-		In:        decodeEndpoint(f.fixed(tagIn, endpointSize)),
-		Twin:      decodeEndpoint(f.fixed(tagTwin, endpointSize)),
-		IWARP:     f.number(tagIWARP) != 0,
-		Ticket:    f.bytes(tagTicket),
-		ProofAddr: f.number(tagProofAddr),
-		ProofKey:  uint32(f.number(tagProofKey)),
-		Patience:  time.Duration(min(f.number(tagPatience), math.MaxInt64)),
-		Dead:      f.number(tagDead) != 0,
-		NeedsGRH:  f.number(tagNeedsGRH) != 0,
-		Pair:      int(min(f.number(tagPair), math.MaxInt32)),
-		Final:     f.number(tagFinal) != 0,
+func DecodeOffer(b []byte) (o Offer, err error) {
+	var ports []byte
+	if err = decodeRecord(b, o.fields(&ports)); err == nil {
+		o.Ports, err = decodePorts(ports)
 	}
-	for keys := f.bytes(tagPKeys); len(keys) >= 2 && len(o.PKeys) < MaxPKeys; keys = keys[2:] {
-		o.PKeys = append(o.PKeys, le.Uint16(keys))
-	}
-	if f.bytes(tagCM) != nil {
-		cm := f.fixed(tagCM, 18)
-		o.CM = netip.AddrPortFrom(netip.AddrFrom16([16]byte(cm)).Unmap(), le.Uint16(cm[16:]))
-	}
-	var err error
-	o.Ports, err = decodePorts(f.bytes(tagPorts))
-	return o, cmp.Or(f.err, err)
+	return o, err
 }

@@ -76,13 +76,20 @@ const (
 	portAddrSize = 18
 )
 
+func flag(set bool) byte {
+	if set {
+		return 1
+	}
+	return 0
+}
+
 func (p *Port) appendTo(b []byte) []byte {
 	name := p.Device[:min(len(p.Device), maxDeviceName)]
-	b = append(b, byte(len(name)), byte(len(p.Addrs)), byte(len(p.PKeys)), p.Number, byte(p.Link), byte(flag(p.Down)), p.Distance)
+	b = append(b, byte(len(name)), byte(len(p.Addrs)), byte(len(p.PKeys)), p.Number, byte(p.Link), flag(p.Down), p.Distance)
 	b = append(le.AppendUint32(le.AppendUint32(b, p.Mbps), p.Rails), name...)
 	for _, a := range p.Addrs {
 		raw := a.Prefix.Addr().As16()
-		b = append(append(b, raw[:]...), byte(a.Prefix.Bits()), byte(flag(a.Socket)|flag(a.Doubtful)<<1))
+		b = append(append(b, raw[:]...), byte(a.Prefix.Bits()), flag(a.Socket)|flag(a.Doubtful)<<1)
 	}
 	for _, key := range p.PKeys {
 		b = le.AppendUint16(b, key)
