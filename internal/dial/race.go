@@ -10,7 +10,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -53,42 +52,34 @@ func Race[C io.Closer](ctx context.Context, addr string, try func(ctx context.Co
 		conn  C
 		err   error
 	}
-	var running sync.WaitGroup
-	defer running.Wait()
+	var answered []*atomic.Bool // for each address that was tried: it is alive, and has not failed
+	results, errs, running := make(chan result), make([]error, len(addrs)), 0
 	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	results, over := make(chan result), make(chan struct{})
-	defer close(over)
-	answered, errs := make([]atomic.Bool, len(addrs)), make([]error, len(addrs))
-	alive := func(started int) bool {
-		for i := range started {
-			if errs[i] == nil && answered[i].Load() {
-				return true
+	defer func() {
+		cancel()
+		for range running {
+			if r := <-results; r.err == nil {
+				go func() { _ = r.conn.Close() }() // which may wait for the peer
 			}
 		}
-		return false
-	}
-	for started, failed := 0, 0; failed < started || started < len(addrs); {
-		if i := started; i < len(addrs) && !alive(i) {
-			started++
-			running.Go(func() {
-				c, err := try(context.WithValue(ctx, answeredKey{}, &answered[i]), addrs[i])
-				select {
-				case results <- result{i, c, err}:
-				case <-over:
-					if err == nil {
-						go func() { _ = c.Close() }() // which may wait for the peer
-					}
-				}
-			})
+	}()
+	for running > 0 || len(answered) < len(addrs) {
+		if i := len(answered); i < len(addrs) && !slices.ContainsFunc(answered, (*atomic.Bool).Load) {
+			answered = append(answered, new(atomic.Bool))
+			ctx := context.WithValue(ctx, answeredKey{}, answered[i])
+			running++
+			go func() {
+				c, err := try(ctx, addrs[i])
+				results <- result{i, c, err}
+			}()
 		}
 		select {
 		case r := <-results:
-			if r.err == nil {
+			if running--; r.err == nil {
 				return r.conn, nil
 			}
 			errs[r.index] = fmt.Errorf("at %s: %w", addrs[r.index], r.err)
-			failed++
+			answered[r.index].Store(false)
 		case <-time.After(headStart):
 		}
 	}
