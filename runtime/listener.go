@@ -11,7 +11,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/verbena-rdma/verbena/internal/conn"
-	"github.com/verbena-rdma/verbena/internal/establish"
 	"github.com/verbena-rdma/verbena/internal/handshake"
 )
 
@@ -84,7 +83,7 @@ func (l *Listener) run(exclusive bool) {
 		// The handshake's place bounds what it left behind, too.
 		var behind sync.WaitGroup
 		defer behind.Wait()
-		l.establish(ctx, establish.Socket{Conn: sock, Exclusive: exclusive, Instance: l.rt.instance, Behind: &behind, Seat: seat})
+		l.establish(ctx, handshake.Socket{Conn: sock, Exclusive: exclusive, Instance: l.rt.instance, Behind: &behind, Seat: seat})
 	})
 	if errors.Is(err, net.ErrClosed) {
 		err = ErrClosed
@@ -105,7 +104,7 @@ func (l *Listener) run(exclusive bool) {
 	}
 }
 
-func (l *Listener) establish(ctx context.Context, s establish.Socket) {
+func (l *Listener) establish(ctx context.Context, s handshake.Socket) {
 	admitted := false
 	s.Admit = func() error {
 		if admitted = len(l.ready) < acceptBacklog; !admitted {

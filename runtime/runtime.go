@@ -102,7 +102,7 @@ func (rt *Runtime) Dial(ctx context.Context, addr string) (*Conn, error) {
 			if err != nil {
 				return nil, err
 			}
-			return rt.establish(ctx, establish.Socket{Conn: sock, Dialer: true, Exclusive: true})
+			return rt.establish(ctx, handshake.Socket{Conn: sock, Dialer: true, Exclusive: true})
 		})
 	})
 }
@@ -115,7 +115,7 @@ func (rt *Runtime) Client(ctx context.Context, c net.Conn) (*Conn, error) {
 		return nil, errors.New("verbena: Client needs a connected socket, not nil")
 	}
 	result, err := rt.connect(ctx, fmt.Sprint(c.RemoteAddr()), func(ctx context.Context) (*conn.Conn, error) {
-		return rt.establish(ctx, establish.Socket{Conn: c, Dialer: true})
+		return rt.establish(ctx, handshake.Socket{Conn: c, Dialer: true})
 	})
 	if err != nil {
 		_ = c.Close()
@@ -144,7 +144,7 @@ func (rt *Runtime) connect(ctx context.Context, addr string, open func(context.C
 	return nil, fmt.Errorf("verbena: connecting to %s: %w", addr, err)
 }
 
-func (rt *Runtime) establish(ctx context.Context, s establish.Socket) (*conn.Conn, error) {
+func (rt *Runtime) establish(ctx context.Context, s handshake.Socket) (*conn.Conn, error) {
 	if s.Dialer {
 		s.Behind, s.DeadPaths = &rt.tasks, &rt.deadPaths
 	}

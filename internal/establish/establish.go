@@ -58,7 +58,7 @@ type path interface {
 	Rail() rail.Rail
 }
 
-func (e *Transports) open(t wire.Transport, s Socket) (path, error) {
+func (e *Transports) open(t wire.Transport, s handshake.Socket) (path, error) {
 	if t == wire.SHM {
 		return shm.Open(e.hubs, new(sync.Mutex), s.Dialer)
 	}
@@ -69,26 +69,10 @@ type pairing struct{ *verbs.Pairing }
 
 func (p pairing) Open(pair int) (path, error) { return p.Pairing.Open(pair) }
 
-// Socket is what a connection starts from.
-type Socket struct {
-	net.Conn
-	Dialer bool
-	// Exclusive says that no caller has seen the socket, so its descriptor may be taken over.
-	Exclusive bool
-	// Admit, if set, may refuse a dialler whose hello is valid.
-	Admit func() error
-	// Instance names a listener's runtime to its diallers.
-	Instance uint64
-	// These are as in handshake.Side.
-	Behind    *sync.WaitGroup
-	DeadPaths *handshake.DeadPaths
-	Seat      *handshake.Seat
-}
-
 var errTLS = errors.New("RDMA traffic would bypass this socket's TLS; to accept that, name Verbs in Config.Transports")
 
 // Establish runs the handshake. It owns the socket, and closes it on failure.
-func (e *Transports) Establish(ctx context.Context, s Socket) (*conn.Conn, error) {
+func (e *Transports) Establish(ctx context.Context, s handshake.Socket) (*conn.Conn, error) {
 	_ = s.SetDeadline(time.Time{}) // one that the caller left would end the connection later
 	began, timeout := time.Now(), e.env.Config().PeerTimeout
 	offered, missing := e.transportsFor(s.Conn)
@@ -102,10 +86,9 @@ func (e *Transports) Establish(ctx context.Context, s Socket) (*conn.Conn, error
 		hello.Host = handshake.Host()
 	}
 	side := handshake.Side[path]{
-		Socket: s.Conn, Dialer: s.Dialer, Hello: hello, Missing: missing, Admit: s.Admit,
-		Behind: s.Behind, DeadPaths: s.DeadPaths, Seat: s.Seat,
+		Socket: s, Hello: hello, Missing: missing,
 		HelloTimeout: max(timeout, minHelloTimeout), Timeout: max(timeout, minSetupTimeout),
-		Open: func(t wire.Transport, _ wire.Hello) (path, error) { return e.open(t, s) },
+		Open: func(t wire.Transport) (path, error) { return e.open(t, s) },
 		Survey: func(peer wire.Hello) (handshake.Pairing[path], error) {
 			p, err := e.cards.Survey(verbs.Meeting{
 				Dialer: s.Dialer, Local: s.LocalAddr(), Pace: min(timeout, peer.PeerTimeout), Peer: fmt.Sprint(s.RemoteAddr(), " ", peer.Instance),

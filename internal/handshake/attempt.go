@@ -91,8 +91,6 @@ func (a *attempt[P]) open(ctx context.Context, open func() (P, error)) error {
 	})
 }
 
-func (a *attempt[P]) openOnly() (P, error) { return a.Open(a.transport, a.peer) }
-
 // timed tells the listener how long the dialler can wait.
 func (a *attempt[P]) timed(o wire.Offer) wire.Offer {
 	if a.share > 0 {
@@ -106,13 +104,14 @@ func (a *attempt[P]) connect(ctx context.Context, theirs wire.Offer) error {
 }
 
 func (a *attempt[P]) run(ctx context.Context) (path P, err error) {
-	switch {
-	case a.transport == wire.Verbs:
+	if a.transport == wire.Verbs {
 		return a.race(ctx)
-	case a.Dialer:
-		err = a.dial(ctx)
-	default:
-		err = a.answer(ctx)
+	}
+	open := func() error { return a.open(ctx, func() (P, error) { return a.Open(a.transport) }) }
+	connect := func(theirs wire.Offer) error { return a.connect(ctx, theirs) }
+	failure, err := a.trade(open, func() wire.Offer { return a.path.Offer() }, connect)
+	if err == nil {
+		err = a.prove(ctx, failure)
 	}
 	if err != nil {
 		a.release(err)
@@ -136,35 +135,36 @@ func (a *attempt[P]) release(err error) {
 	}
 }
 
-func (a *attempt[P]) dial(ctx context.Context) error {
-	if err := a.open(ctx, a.openOnly); err != nil {
-		a.x.sendRefusal(err)
-		return err
+// trade is the first exchange: each side opens its half, offers it, and takes the other's. The listener takes
+// before it offers. Both sides know of err. Only the dialler knows of untold, its failure to take the answer.
+func (a *attempt[P]) trade(open func() error, offer func() wire.Offer, take func(wire.Offer) error) (untold, err error) {
+	if a.Dialer {
+		if err := open(); err != nil {
+			a.x.sendRefusal(err)
+			return nil, err
+		}
+		a.x.sendOffer(a.timed(offer()))
+		theirs, err := a.x.readOffer()
+		if err != nil {
+			return nil, err
+		}
+		return take(theirs), nil
 	}
-	a.x.sendOffer(a.timed(a.path.Offer()))
-	theirs, err := a.x.readOffer()
-	if err != nil {
-		return err
-	}
-	return a.prove(ctx, a.connect(ctx, theirs))
-}
-
-func (a *attempt[P]) answer(ctx context.Context) error {
 	theirs, err := a.x.readOffer()
 	if a.Seat.answered(); err != nil {
 		a.Seat.await(nil)
-		return err
+		return nil, err
 	}
 	a.allow(theirs.Patience)
-	if err = a.open(ctx, a.openOnly); err == nil {
-		err = a.connect(ctx, theirs)
+	if err = open(); err == nil {
+		err = take(theirs)
 	}
 	if a.Seat.await(nil); err != nil {
 		a.x.sendRefusal(err)
-		return err
+		return nil, err
 	}
-	a.x.sendOffer(a.path.Offer())
-	return a.prove(ctx, nil)
+	a.x.sendOffer(offer())
+	return nil, a.x.err()
 }
 
 // prove runs the probe and exchanges verdicts. A refusal cuts the probe short.
@@ -172,14 +172,13 @@ func (a *attempt[P]) answer(ctx context.Context) error {
 func (a *attempt[P]) prove(ctx context.Context, failure error) error {
 	x := a.x
 	if a.transport == wire.TCP { // the socket has proved itself
-		return errors.Join(failure, x.err)
+		return failure
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	reader := exchange{sock: x.sock}
 	verdict := make(chan error, 1)
 	go func() {
-		_, err := reader.readOffer()
+		_, err := x.readOffer()
 		switch {
 		case err != nil:
 			cancel(errPeerGaveUp)
@@ -205,16 +204,10 @@ func (a *attempt[P]) prove(ctx context.Context, failure error) error {
 	} else {
 		x.sendOffer(wire.Offer{})
 	}
-	if x.err != nil {
-		x.interrupt()
-	}
 	theirs := <-verdict
 	a.Seat.answered()
 	a.Seat.await(nil)
-	if x.err == nil {
-		x.err = reader.err
-	}
-	return errors.Join(failure, cmp.Or(theirs, x.err))
+	return errors.Join(failure, cmp.Or(theirs, x.err()))
 }
 
 // probe is kept to the dialler's time. If ctx is cancelled, it returns the cause.

@@ -30,7 +30,7 @@ func TestAttemptThatHangsLeavesTimeForTheNext(t *testing.T) {
 							}
 						}
 						for _, hung := range []wire.Transport{wire.Verbs, wire.SHM} {
-							if _, found := dialer.DeadPaths.paths.Get(routeOf(dialer.Socket, hung, dialer.result.Peer)); !found {
+							if _, found := dialer.DeadPaths.paths.Get(routeOf(dialer.Conn, hung, dialer.result.Peer)); !found {
 								t.Fatalf("%v is not remembered, after %v", hung, dialer.result.Passed)
 							}
 						}

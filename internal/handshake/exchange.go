@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -28,21 +30,19 @@ func hungUp(err error) bool {
 }
 
 // exchange reads and writes records. It never reads past one, because the
-// socket may go on to carry the connection.
+// socket may go on to carry the connection. One goroutine may read while others write.
 type exchange struct {
-	sock *meter
-	err  error // the first failure of the socket or of an encoding; nothing works after it
-
-	ctx context.Context // of the step that is running
+	sock    *meter
+	writing sync.Mutex
+	failure atomic.Pointer[error]
 }
 
 // within runs step, and breaks off its socket calls when ctx ends or the peer is silent or too slow.
 func (x *exchange) within(ctx context.Context, silence time.Duration, step func(context.Context) error) error {
 	limited, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer x.sock.watch(silence, cancel)()
+	go func() { cancel(x.sock.watch(limited, silence)) }()
 	stop := context.AfterFunc(limited, x.interrupt)
-	x.ctx = ctx
 	err := step(limited)
 	switch {
 	case stop():
@@ -63,40 +63,48 @@ func (x *exchange) fail(err error) error {
 	if hungUp(err) {
 		err = fmt.Errorf("%w: is it a Verbena program, with TLS at both ends or neither?", ErrHungUp)
 	}
-	if x.err == nil {
-		x.err = err
-	}
-	return x.err
+	x.failure.CompareAndSwap(nil, &err)
+	return x.err()
 }
 
-func (x *exchange) write(b []byte) {
-	if x.err != nil {
-		return
+// err returns the first failure of the socket or of an encoding. Nothing works after it.
+func (x *exchange) err() error {
+	if err := x.failure.Load(); err != nil {
+		return *err
 	}
-	if _, err := x.sock.Write(b); err != nil {
-		_ = x.fail(err)
+	return nil
+}
+
+func (x *exchange) write(b []byte) error {
+	x.writing.Lock()
+	defer x.writing.Unlock()
+	err := x.err()
+	if err != nil {
+		return err
 	}
+	if _, err = x.sock.Write(b); err != nil {
+		err = x.fail(err)
+		x.interrupt() // the reader
+	}
+	return err
 }
 
 func (x *exchange) sendHello(h wire.Hello) error {
-	x.write(append([]byte(wire.Magic), h.Encode()...))
-	return x.err
+	return x.write(append([]byte(wire.Magic), h.Encode()...))
 }
 
-func (x *exchange) sendOffer(o wire.Offer) { x.write(o.Encode()) }
+// sendOffer leaves a failure to the next read, or to err.
+func (x *exchange) sendOffer(o wire.Offer) { _ = x.write(o.Encode()) }
 
 // commit sends the dialler's last word, an empty offer. No context cuts it short, and the listener
 // makes no connection without it, so a dial that was cancelled never looks like a lost peer.
 func (x *exchange) commit(limit time.Duration) error {
-	return x.within(context.Background(), limit, func(context.Context) error {
-		x.sendOffer(wire.Offer{})
-		return x.err
-	})
+	return x.within(context.Background(), limit, func(context.Context) error { return x.write(wire.Offer{}.Encode()) })
 }
 
 func (x *exchange) sendRefusal(why error) { x.sendOffer(refusalOf(why)) }
 
-func (x *exchange) readHello() (wire.Hello, error) {
+func (x *exchange) readHello(ctx context.Context) (wire.Hello, error) {
 	const cure = "check the address, and use TLS at both ends or neither"
 	// A stranger is turned away at its first wrong byte.
 	var magic [len(wire.Magic)]byte
@@ -112,7 +120,7 @@ func (x *exchange) readHello() (wire.Hello, error) {
 			return wire.Hello{}, x.fail(fmt.Errorf("no Verbena hello came from the peer: %w", err))
 		}
 	}
-	dial.Answered(x.ctx)
+	dial.Answered(ctx)
 	return read(x, wire.DecodeHello)
 }
 
@@ -126,8 +134,8 @@ func (x *exchange) readOffer() (wire.Offer, error) {
 }
 
 func read[R wire.Hello | wire.Offer](x *exchange, decode func([]byte) (R, error)) (record R, err error) {
-	if x.err != nil {
-		return record, x.err
+	if err := x.err(); err != nil {
+		return record, err
 	}
 	var prefix [2]byte
 	if _, err := io.ReadFull(x.sock, prefix[:]); err != nil {

@@ -4,9 +4,9 @@ import "net"
 
 // Feed is a listener that hands on some of another's sockets.
 type Feed struct {
-	From    net.Listener // is not closed with it
-	Sockets chan net.Conn
-	Closed  chan struct{}
+	net.Listener // gives the address, and is not closed with it
+	Sockets      chan net.Conn
+	Closed       chan struct{}
 }
 
 // NewFeed returns one that its server closes, once.
@@ -22,9 +22,6 @@ func (f *Feed) Accept() (net.Conn, error) {
 	}
 }
 
-// Addr implements net.Listener.
-func (f *Feed) Addr() net.Addr { return f.From.Addr() }
-
 // Close implements net.Listener.
 func (f *Feed) Close() error {
 	close(f.Closed)
@@ -37,7 +34,7 @@ func Unseen(l net.Listener) bool {
 	case *net.TCPListener, *net.UnixListener:
 		return true
 	case *Feed:
-		return Unseen(l.From)
+		return Unseen(l.Listener)
 	}
 	return false
 }

@@ -32,17 +32,14 @@ type Path interface {
 	Discard()
 }
 
-// Side is one end of a handshake.
-type Side[P Path] struct {
-	Socket net.Conn
+// Socket is what a handshake starts from.
+type Socket struct {
+	net.Conn
 	Dialer bool
-	Hello  wire.Hello
-	// Missing explains the transports that this side would have preferred, but
-	// left out of its hello.
-	Missing error
-	// HelloTimeout bounds the peer's silence until its hello, and Timeout from then on.
-	// Each half may take maxTimeouts times that in all.
-	HelloTimeout, Timeout time.Duration
+	// Exclusive says that no caller has seen the socket, so its descriptor may be taken over.
+	Exclusive bool
+	// Instance names a listener's runtime to its diallers.
+	Instance uint64
 	// Behind runs what is left of attempts that were given up, and may outlast Run.
 	Behind *sync.WaitGroup
 	// DeadPaths spares a dialler the paths that failed it recently.
@@ -51,10 +48,22 @@ type Side[P Path] struct {
 	Seat *Seat
 	// Admit, if set, may refuse a dialler whose hello is valid.
 	Admit func() error
+}
+
+// Side is one end of a handshake.
+type Side[P Path] struct {
+	Socket
+	Hello wire.Hello
+	// Missing explains the transports that this side would have preferred, but
+	// left out of its hello.
+	Missing error
+	// HelloTimeout bounds the peer's silence until its hello, and Timeout from then on.
+	// Each half may take maxTimeouts times that in all.
+	HelloTimeout, Timeout time.Duration
 	// Survey begins Verbs, and Open any other transport. They spend the first device resources,
 	// and are called only after a valid hello.
 	Survey func(peer wire.Hello) (Pairing[P], error)
-	Open   func(t wire.Transport, peer wire.Hello) (P, error)
+	Open   func(wire.Transport) (P, error)
 }
 
 // Result is a handshake that succeeded.
@@ -69,9 +78,9 @@ type Result[P Path] struct {
 // Run does this side's part. It leaves the socket open, even on failure.
 func (s *Side[P]) Run(ctx context.Context) (res Result[P], err error) {
 	defer s.Seat.leave()
-	x := &exchange{sock: &meter{Conn: s.Socket}}
-	err = x.within(ctx, s.HelloTimeout, func(context.Context) (err error) {
-		res.Peer, err = s.greet(x)
+	x := &exchange{sock: &meter{Conn: s.Conn}}
+	err = x.within(ctx, s.HelloTimeout, func(ctx context.Context) (err error) {
+		res.Peer, err = s.greet(ctx, x)
 		return err
 	})
 	if err != nil {
@@ -100,7 +109,7 @@ func (s *Side[P]) Run(ctx context.Context) (res Result[P], err error) {
 
 // greet exchanges hellos. The listener answers even a dialler that it refuses,
 // so that the reason reaches the person who can act on it.
-func (s *Side[P]) greet(x *exchange) (wire.Hello, error) {
+func (s *Side[P]) greet(ctx context.Context, x *exchange) (wire.Hello, error) {
 	ours := s.Hello
 	ours.Oldest, ours.Newest = wire.Version, wire.Version
 	if s.Dialer {
@@ -108,7 +117,7 @@ func (s *Side[P]) greet(x *exchange) (wire.Hello, error) {
 			return wire.Hello{}, err
 		}
 	}
-	peer, err := x.readHello()
+	peer, err := x.readHello(ctx)
 	if err != nil {
 		return peer, err
 	}
@@ -185,13 +194,13 @@ func (s *Side[P]) choose(ctx context.Context, x *exchange, res *Result[P]) error
 		}
 		res.Passed[t] = why
 		reasons = append(reasons, fmt.Errorf("%v: %w", t, why))
-		if x.err != nil {
-			return x.err
+		if err := x.err(); err != nil {
+			return err
 		}
 	}
 	if s.Dialer {
 		for _, t := range order { // with nothing to fall back on, each is worth trying again
-			s.DeadPaths.paths.Delete(routeOf(s.Socket, t, res.Peer))
+			s.DeadPaths.paths.Delete(routeOf(s.Conn, t, res.Peer))
 		}
 	}
 	return fmt.Errorf("no transport worked: %w", errors.Join(reasons...))
@@ -204,7 +213,7 @@ func (s *Side[P]) try(ctx context.Context, x *exchange, t wire.Transport, peer w
 		return a.run(ctx)
 	}
 	a.hurry(ctx)
-	r, start := routeOf(s.Socket, t, peer), time.Now()
+	r, start := routeOf(s.Conn, t, peer), time.Now()
 	if err := s.DeadPaths.check(r); err != nil {
 		x.sendRefusal(err)
 		return path, err

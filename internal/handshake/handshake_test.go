@@ -71,9 +71,9 @@ type fakeSide struct {
 func newSide(id uint64, dialer bool) *fakeSide {
 	s := &fakeSide{learnt: map[int]bool{}}
 	s.Side = Side[*fakePath]{
-		Dialer: dialer, HelloTimeout: patience, Timeout: patience, DeadPaths: new(DeadPaths),
+		Socket: Socket{Dialer: dialer, DeadPaths: new(DeadPaths)}, HelloTimeout: patience, Timeout: patience,
 		Hello: wire.Hello{ID: id, MaxMessageSize: 1, PeerTimeout: time.Second, Transports: everyTransport, Host: Host()},
-		Open:  func(t wire.Transport, _ wire.Hello) (*fakePath, error) { return s.open(s.failAt[t], 0) },
+		Open:  func(t wire.Transport) (*fakePath, error) { return s.open(s.failAt[t], 0) },
 	}
 	s.Survey = func(wire.Hello) (Pairing[*fakePath], error) { return s, nil }
 	return s
@@ -111,7 +111,7 @@ func (s *fakeSide) open(failAt string, pair int) (*fakePath, error) {
 
 // run checks that every path but the result was discarded, once.
 func (s *fakeSide) run(ctx context.Context, t testing.TB, sock net.Conn) {
-	s.Socket, s.Behind = sock, new(sync.WaitGroup)
+	s.Conn, s.Behind = sock, new(sync.WaitGroup)
 	start := time.Now()
 	if s.result, s.err = s.Run(ctx); s.err != nil {
 		_ = sock.Close()

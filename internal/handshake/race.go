@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/wire"
@@ -50,10 +49,8 @@ type Pairing[P Path] interface {
 type race[P Path] struct {
 	*attempt[P]
 	pairing Pairing[P]
-	writing sync.Mutex
 
 	records chan wire.Offer // closed after the peer's final one, or an error
-	reader  exchange
 	final   wire.Offer
 
 	lanes   []*lane[P]
@@ -87,7 +84,6 @@ func (a *attempt[P]) race(ctx context.Context) (path P, err error) {
 		a.release(err)
 		return path, err
 	}
-	r.reader.sock = a.x.sock
 	go r.read()
 	var winner *lane[P]
 	if a.Dialer {
@@ -115,42 +111,19 @@ func (r *race[P]) meet(ctx context.Context) error {
 			return err
 		})
 	}
-	if r.Dialer {
-		if err := survey(); err != nil {
-			r.x.sendRefusal(err)
-			return err
-		}
-		r.x.sendOffer(r.timed(wire.Offer{Ports: r.pairing.Ports()}))
-		theirs, err := r.x.readOffer()
-		if err == nil {
-			if err = r.pairing.Meet(theirs.Ports); err != nil { // the listener would have found the same, and refused
-				err = r.x.fail(errors.Join(errOutOfTurn, err))
-			}
-		}
-		return err
+	ports := func() wire.Offer { return wire.Offer{Ports: r.pairing.Ports()} }
+	unpaired, err := r.trade(survey, ports, func(theirs wire.Offer) error { return r.pairing.Meet(theirs.Ports) })
+	if unpaired != nil { // the listener would have found the same, and refused
+		return r.x.fail(errors.Join(errOutOfTurn, unpaired))
 	}
-	theirs, err := r.x.readOffer()
-	if r.Seat.answered(); err != nil {
-		r.Seat.await(nil)
-		return err
-	}
-	r.allow(theirs.Patience)
-	if err = survey(); err == nil {
-		err = r.pairing.Meet(theirs.Ports)
-	}
-	if r.Seat.await(nil); err != nil {
-		r.x.sendRefusal(err)
-		return err
-	}
-	r.x.sendOffer(wire.Offer{Ports: r.pairing.Ports()})
-	return r.x.err
+	return err
 }
 
 // read ends with the handshake's context, which interrupts the socket.
 func (r *race[P]) read() {
 	defer close(r.records)
 	for n := 0; ; n++ {
-		o, err := read(&r.reader, wire.DecodeOffer)
+		o, err := read(r.x, wire.DecodeOffer)
 		switch {
 		case err != nil:
 			return
@@ -158,18 +131,10 @@ func (r *race[P]) read() {
 			r.final = o
 			return
 		case n == cap(r.records):
-			_ = r.reader.fail(errOutOfTurn)
+			_ = r.x.fail(errOutOfTurn)
 			return
 		}
 		r.records <- o
-	}
-}
-
-func (r *race[P]) send(o wire.Offer) {
-	r.writing.Lock()
-	defer r.writing.Unlock()
-	if r.x.sendOffer(o); r.x.err != nil {
-		r.x.interrupt()
 	}
 }
 
@@ -201,7 +166,7 @@ func (r *race[P]) begin(ctx context.Context, pair int, run func(ctx, waiting con
 			if l.failedHere() {
 				o := refusalOf(l.err)
 				o.Pair = pair
-				r.send(o)
+				r.x.sendOffer(o)
 			}
 			l.abandoned = l.abandoned || errors.Is(l.err, errOutrun)
 			l.release(l.err)
@@ -293,7 +258,7 @@ func (r *race[P]) dial(ctx, waiting context.Context, l *lane[P]) error {
 	}
 	ours := l.timed(l.path.Offer())
 	ours.Pair = l.pair
-	r.send(ours)
+	r.x.sendOffer(ours)
 	var late <-chan time.Time
 	if ours.Patience > 0 {
 		late = time.After(ours.Patience)
@@ -339,7 +304,7 @@ func (r *race[P]) follow(ctx context.Context) *lane[P] {
 				}
 				ours := l.path.Offer()
 				ours.Pair = l.pair
-				r.send(ours)
+				r.x.sendOffer(ours)
 				r.Seat.await(func() { crowd(errCrowded) })
 				defer r.Seat.await(nil)
 				return l.probe(waiting)
@@ -378,14 +343,11 @@ func (r *race[P]) conclude(winner *lane[P]) error {
 	ours.Final = true
 	r.Seat.answered()
 	r.Seat.await(nil)
-	r.send(ours)
+	r.x.sendOffer(ours)
 	for range r.records { // they are about lanes that have ended
 	}
-	if r.x.err == nil {
-		r.x.err = r.reader.err
-	}
-	if winner != nil && r.x.err == nil && r.final.Pair == winner.pair {
+	if winner != nil && r.x.err() == nil && r.final.Pair == winner.pair {
 		return nil
 	}
-	return cmp.Or(errors.Join(append(own, reasonOf(r.final), r.x.err)...), errNoPair)
+	return cmp.Or(errors.Join(append(own, reasonOf(r.final), r.x.err())...), errNoPair)
 }

@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/panjf2000/ants/v2"
 	"go.uber.org/zap"
 )
 
@@ -25,7 +24,6 @@ const (
 type Greeter func(ctx context.Context, sock net.Conn, seat *Seat)
 
 type server struct {
-	pool      *ants.Pool
 	places    chan struct{}
 	running   sync.WaitGroup
 	strangers strangers
@@ -34,19 +32,10 @@ type server struct {
 // Serve accepts sockets until the listener fails, and returns once their
 // handshakes have ended. The caller closes the listener when ctx ends.
 func Serve(ctx context.Context, l net.Listener, log *zap.Logger, greet Greeter) error {
-	// The places bound the pool. Its own limit would count a worker that has
-	// given up its place and not yet gone idle.
-	pool, err := ants.NewPool(-1, ants.WithNonblocking(true), ants.WithExpiryDuration(10*time.Second))
-	if err != nil {
-		return err
-	}
-	s := &server{pool: pool, places: make(chan struct{}, MaxPending)}
+	s := &server{places: make(chan struct{}, MaxPending)}
+	defer s.running.Wait()
 	ctx, cancel := context.WithCancel(ctx)
-	defer func() {
-		cancel()
-		s.running.Wait()
-		pool.Release()
-	}()
+	defer cancel()
 
 	for pause := time.Duration(0); ; {
 		sock, err := l.Accept()
@@ -85,31 +74,19 @@ func (s *server) start(ctx context.Context, sock net.Conn, greet Greeter) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	seat := &Seat{among: &s.strangers, evict: cancel}
 	seat.await(nil)
-	finish := func() {
+	s.running.Go(func() {
+		greet(ctx, sock, seat)
 		seat.leave()
 		cancel(nil)
 		<-s.places
-		s.running.Done()
-	}
-	s.running.Add(1)
-	err := s.pool.Submit(func() {
-		defer finish()
-		greet(ctx, sock, seat)
 	})
-	if err != nil {
-		_ = sock.Close()
-		finish()
-	}
 }
 
 func (s *server) takePlace(ctx context.Context) bool {
 	for {
-		select {
-		case s.places <- struct{}{}:
-			return true
-		default:
+		if len(s.places) == MaxPending {
+			s.strangers.evictOne()
 		}
-		s.strangers.evictOne()
 		select {
 		case s.places <- struct{}{}:
 			return true

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -49,40 +48,23 @@ func (m *meter) traffic() (n uint64, known bool) {
 	return n, read > 0 || Plain(m.Conn)
 }
 
-// watch calls giveUp once nothing has moved for limit, or after maxTimeouts times that.
+// watch returns an error once nothing has moved for limit, or after maxTimeouts times that, unless ctx ends first.
 // It counts only the looks that it took, so a process that was stopped does not blame its peer.
-func (m *meter) watch(limit time.Duration, giveUp context.CancelCauseFunc) (stop func()) {
-	var (
-		mu           sync.Mutex
-		timer        *time.Timer
-		last         uint64
-		looks, quiet int
-	)
-	mu.Lock()
-	defer mu.Unlock()
-	timer = time.AfterFunc(limit/looksPerTimeout, func() {
-		now, known := m.traffic()
-		mu.Lock()
-		defer mu.Unlock()
-		if looks, quiet = looks+1, quiet+1; now != last || !known {
+func (m *meter) watch(ctx context.Context, limit time.Duration) error {
+	last, quiet := uint64(0), 0
+	for range maxTimeouts * looksPerTimeout {
+		select {
+		case <-time.After(limit / looksPerTimeout):
+		case <-ctx.Done():
+			return nil
+		}
+		if now, known := m.traffic(); now != last || !known {
 			last, quiet = now, 0
+		} else if quiet++; quiet == looksPerTimeout {
+			return errTimeout("the peer was silent for %v in the handshake", limit)
 		}
-		switch {
-		case timer == nil:
-		case quiet == looksPerTimeout:
-			giveUp(errTimeout("the peer was silent for %v in the handshake", limit))
-		case looks == maxTimeouts*looksPerTimeout:
-			giveUp(errTimeout("the peer did not finish the handshake within %v", maxTimeouts*limit))
-		default:
-			timer.Reset(limit / looksPerTimeout)
-		}
-	})
-	return func() {
-		mu.Lock()
-		defer mu.Unlock()
-		timer.Stop()
-		timer = nil
 	}
+	return errTimeout("the peer did not finish the handshake within %v", maxTimeouts*limit)
 }
 
 func errTimeout(format string, after time.Duration) error {

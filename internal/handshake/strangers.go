@@ -1,11 +1,12 @@
 package handshake
 
 import (
-	"container/list"
 	"context"
 	"errors"
 	"sync"
 	"time"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // When places or descriptors have run out, a socket that has had its grace for the next
@@ -28,13 +29,13 @@ type Seat struct {
 	// These are under the lock of strangers.
 	since time.Time
 	prod  func()
-	entry *list.Element // nil if it is not in line
+	link  fifo.Link[Seat]
 }
 
 // strangers picks the socket to evict.
 type strangers struct {
 	mu         sync.Mutex
-	line       list.List // of *Seat, the longest stalled first
+	line       fifo.List[Seat] // the longest stalled first
 	usual      time.Duration
 	lastAnswer time.Time
 }
@@ -47,8 +48,9 @@ func (who *Seat) await(prod func()) {
 	s := who.among
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.remove(who)
-	who.since, who.prod, who.entry = time.Now(), prod, s.line.PushBack(who)
+	who.since, who.prod = time.Now(), prod
+	who.link.Leave()
+	s.line.Push(&who.link, who)
 }
 
 // answered ends the wait: the listener's own work does not count against the dialler.
@@ -59,10 +61,9 @@ func (who *Seat) answered() {
 	s := who.among
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if who.entry != nil {
+	if who.link.Leave() {
 		s.lastAnswer = time.Now()
 		s.usual += (s.lastAnswer.Sub(who.since) - s.usual) / usualSteps
-		s.remove(who)
 	}
 }
 
@@ -72,14 +73,7 @@ func (who *Seat) leave() {
 	}
 	who.among.mu.Lock()
 	defer who.among.mu.Unlock()
-	who.among.remove(who)
-}
-
-func (s *strangers) remove(who *Seat) {
-	if who.entry != nil {
-		s.line.Remove(who.entry)
-		who.entry = nil
-	}
+	who.link.Leave()
 }
 
 // evictOne reports whether any socket was past its grace.
@@ -90,12 +84,11 @@ func (s *strangers) evictOne() bool {
 	if time.Since(s.lastAnswer) < minGrace {
 		grace = min(max(gracePerUsualStep*s.usual, minGrace), maxGrace)
 	}
-	for s.line.Len() > 0 {
-		who, _ := s.line.Front().Value.(*Seat)
+	for who := range s.line.All {
 		if time.Since(who.since) < grace {
 			break
 		}
-		if s.remove(who); who.prod == nil {
+		if who.link.Leave(); who.prod == nil {
 			who.evict(errEvicted)
 			return true
 		}
