@@ -34,15 +34,15 @@ type Stats struct {
 type Allocator struct {
 	config Config
 
-	once    sync.Once // sets the next four
+	once    sync.Once // sets the next five
 	limit   int
 	caching bool
 	errFull error
 	caches  []cache // a power of two of them
+	sweeper *time.Timer
 
 	closed   atomic.Bool
 	sweepDue atomic.Bool
-	sweeper  *time.Timer // under heap.mu
 	tracer   tracer
 
 	growing  sync.Mutex // one goroutine at a time spends the limit
@@ -67,6 +67,8 @@ func (a *Allocator) setUp() {
 	for i := range a.caches {
 		a.caches[i].owner = a
 	}
+	a.sweeper = time.AfterFunc(sweepInterval, a.sweep)
+	a.sweeper.Stop() // until there is something to return
 }
 
 // Alloc gives n zeroed bytes, which are the application's.
@@ -217,7 +219,7 @@ func (a *Allocator) Stats() Stats {
 func (a *Allocator) Close() error {
 	a.once.Do(a.setUp)
 	a.closed.Store(true)
-	a.cancelSweep()
+	a.sweeper.Stop()
 	a.sweep()
 	a.sweep() // which returns the pages that the first found free
 	return nil

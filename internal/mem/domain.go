@@ -3,10 +3,7 @@ package mem
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net"
-	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/verbena-rdma/verbena/internal/dmabuf"
@@ -29,9 +26,7 @@ type Domain struct {
 	// ordered, if it is set, holds the parents of windows that a peer may write through.
 	ordered *Domain
 	copier  copier
-
-	mu   sync.Mutex
-	pins map[*pin]struct{}
+	pins    pinList
 }
 
 // NewDomain registers memory in pd, which stays the caller's.
@@ -62,7 +57,7 @@ func lockingDomain(pd *rdma.PD, limit func() int) *Domain {
 }
 
 func strictDomain(pd *rdma.PD, locks bool, limit func() int) *Domain {
-	d := &Domain{pd: pd, id: lastDomainID.Add(1), access: rdma.LocalWrite, locks: locks, limit: limit, pins: map[*pin]struct{}{}}
+	d := &Domain{pd: pd, id: lastDomainID.Add(1), access: rdma.LocalWrite, locks: locks, limit: limit}
 	if pd.Device().Attr().SafeWindows {
 		d.access |= rdma.WindowBind
 	}
@@ -99,32 +94,12 @@ func (d *Domain) register(buf []byte, a rdma.Access, keep, limit int) (*rdma.MR,
 	return withRoomToPin(n, keep, limit, func() (*rdma.MR, error) { return d.pd.Register(buf, a) })
 }
 
-// add reports false if Close would miss p.
-func (d *Domain) add(p *pin) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.pins[p] = struct{}{}
-	return !d.closed.Load()
-}
-
-func (d *Domain) remove(p *pin) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.pins, p)
-}
-
-func (d *Domain) snapshot() []*pin {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return slices.Collect(maps.Keys(d.pins))
-}
-
 // Close deregisters all that was registered on first use, from any allocator.
 // The requests that use it must have ended.
 func (d *Domain) Close() error {
 	d.closed.Store(true)
 	errs := []error{d.copier.close()}
-	for _, p := range d.snapshot() {
+	for _, p := range d.pins.snapshot() {
 		errs = append(errs, p.close())
 	}
 	if d.ordered != nil {

@@ -31,7 +31,7 @@ func newDomain(t testing.TB) *Domain {
 	return d
 }
 
-func registrationsIn(d *Domain) int { return len(d.snapshot()) }
+func registrationsIn(d *Domain) int { return len(d.pins.snapshot()) }
 
 // tryPin registers r in d, as a request would.
 func tryPin(r Local, d *Domain) (*rdma.MR, error) {

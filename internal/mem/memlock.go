@@ -1,12 +1,10 @@
 package mem
 
 import (
-	containers "container/list"
 	"errors"
 	"fmt"
 	"math"
 	"math/bits"
-	"sync"
 	"sync/atomic"
 	"syscall"
 )
@@ -115,27 +113,10 @@ func (a *Admission) End() {
 }
 
 // evictable holds every open pin of a kernel device, in the order of eviction.
-var evictable pinQueue
-
-type pinQueue struct {
-	mu   sync.Mutex
-	pins containers.List
-}
-
-func (q *pinQueue) add(p *pin) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	p.place = q.pins.PushBack(p)
-}
-
-func (q *pinQueue) remove(p *pin) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.pins.Remove(p.place)
-}
+var evictable pinList
 
 // evict closes idle pins of n bytes or more, and reports whether there were any.
-func (q *pinQueue) evict(n int) (evicted bool) {
+func (q *pinList) evict(n int) (evicted bool) {
 	for n > 0 {
 		p := q.victim()
 		if p == nil {
@@ -149,13 +130,14 @@ func (q *pinQueue) evict(n int) (evicted bool) {
 }
 
 // victim gives an idle pin, or nil. One that was used since its last turn gets another.
-func (q *pinQueue) victim() *pin {
+func (q *pinList) victim() *pin {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	var spared *pin
-	for range q.pins.Len() {
-		p, _ := q.pins.Front().Value.(*pin)
-		q.pins.MoveToBack(p.place)
+	for range q.len {
+		p := q.pins.Front()
+		p.inEvictable.Leave()
+		q.pins.Push(&p.inEvictable, p)
 		switch {
 		case !p.idle():
 		case !p.used.Swap(false):

@@ -153,7 +153,7 @@ func (m *model) checkPages(t *rapid.T) {
 		all := run{0, len(sl.data)}
 		counted += len(sl.data) - sl.bytesIn(all, pageReturned)
 		used += sl.bytesIn(all, pageUsed)
-		for _, p := range m.domain.snapshot() {
+		for _, p := range m.domain.pins.snapshot() {
 			if p.segment.slab == sl && m.domain.locks && p.mr.Addr() != 0 {
 				wantEqual(t, "returned under a pin", sl.bytesIn(sl.runOf(p.extent), pageReturned), 0)
 			}

@@ -1,11 +1,11 @@
 package mem
 
 import (
-	containers "container/list"
 	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -21,14 +21,42 @@ type pin struct {
 	scarce  bool // it counts against a limit
 
 	retired atomic.Bool
-	used    atomic.Bool         // since that was last cleared
-	closed  bool                // under the segment's lock
-	place   *containers.Element // among the evictable
+	used    atomic.Bool // since that was last cleared
 
 	_      [64]byte     // keeps the rest, which changes, off the lines that every request reads
 	users  atomic.Int32 // Uses and tenants; not counted where nothing is pinned
 	mu     sync.Mutex
 	blocks list[block] // whose tenancy this is
+
+	inSegment, inDomain, inEvictable fifo.Link[pin] // until it is closed
+}
+
+// pinList is pins in the order in which they were added.
+type pinList struct {
+	mu   sync.Mutex
+	pins fifo.List[pin]
+	len  int
+}
+
+func (q *pinList) add(k *fifo.Link[pin], p *pin) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.pins.Push(k, p)
+	q.len++
+}
+
+func (q *pinList) remove(k *fifo.Link[pin]) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if k.Leave() {
+		q.len--
+	}
+}
+
+func (q *pinList) snapshot() []*pin {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return slices.Collect(q.pins.All)
 }
 
 // acquire keeps p open until release, unless it has been retired. It counts

@@ -20,7 +20,7 @@ func newLockingDomain(t testing.TB, limit int) *Domain {
 }
 
 func pinnedIn(d *Domain) (n int64) {
-	for _, p := range d.snapshot() {
+	for _, p := range d.pins.snapshot() {
 		n += int64(p.pinnedSize())
 	}
 	return n

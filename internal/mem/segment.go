@@ -2,11 +2,11 @@ package mem
 
 import (
 	"errors"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
 
+	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -20,10 +20,10 @@ type segment struct {
 	everRegistered atomic.Bool
 	unpinnable     atomic.Pointer[error] // why the kernel will not pin this buffer
 
-	mu        sync.Mutex // held across calls into devices
-	inService pinSet     // changes under mu
-	retiring  []*pin     // out of service, and still in use
-	err       error      // of deregistrations that failed
+	mu        sync.Mutex     // held across calls into devices
+	inService pinSet         // changes under mu
+	open      fifo.List[pin] // those, and the retired ones that are still in use
+	err       error          // of deregistrations that failed
 }
 
 func (s *segment) extent() extent {
@@ -139,9 +139,10 @@ func (s *segment) register(d *Domain, e extent, unit int) (*pin, error) {
 	p.mr, p.key, p.mapped = m, m.LocalKey(), m.Mapped()
 	p.acquire()
 	if d.locks && (s.device == nil || p.mapped) {
-		evictable.add(p)
+		evictable.add(&p.inEvictable, p)
 	}
-	if !d.add(p) {
+	s.open.Push(&p.inSegment, p)
+	if d.pins.add(&p.inDomain, p); d.closed.Load() { // Close may have missed it
 		return nil, errors.Join(errDomainClosed, s.close(p))
 	}
 	for _, covered := range s.inService.add(p) {
@@ -173,7 +174,6 @@ func (s *segment) unpinPages(p *pin) {
 func (s *segment) retire(p *pin) {
 	if !p.retired.Swap(true) {
 		s.inService.remove(p)
-		s.retiring = append(s.retiring, p)
 	}
 	if p.idle() {
 		_ = s.close(p) // deregister reports it
@@ -182,23 +182,17 @@ func (s *segment) retire(p *pin) {
 
 // close deregisters p. If the device will not let go, its pages are never returned.
 func (s *segment) close(p *pin) error {
-	if p.closed {
+	if !p.inSegment.Leave() {
 		return nil
 	}
-	p.closed = true
 	p.retired.Store(true)
 	s.inService.remove(p)
-	if i := slices.Index(s.retiring, p); i >= 0 {
-		s.retiring = slices.Delete(s.retiring, i, i+1)
-	}
 	err := p.mr.Close()
 	if s.err = errors.Join(s.err, err); err == nil {
 		s.unpinPages(p)
 	}
-	if p.place != nil {
-		evictable.remove(p)
-	}
-	p.domain.remove(p)
+	evictable.remove(&p.inEvictable)
+	p.domain.pins.remove(&p.inDomain)
 	return err
 }
 
@@ -206,8 +200,10 @@ func (s *segment) close(p *pin) error {
 func (s *segment) closeRetired() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, p := range slices.Clone(s.retiring) {
-		s.retire(p)
+	for p := range s.open.All {
+		if p.retired.Load() {
+			s.retire(p)
+		}
 	}
 }
 
@@ -216,9 +212,7 @@ func (s *segment) closeRetired() {
 func (s *segment) deregisterUnused() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	pins := slices.Concat(s.inService.all(), s.retiring)
-	s.retiring = nil
-	for _, p := range pins {
+	for p := range s.open.All {
 		_ = s.close(p)
 	}
 	return s.err

@@ -10,28 +10,8 @@ func everySlab(*slab) bool { return true }
 
 // scheduleSweep is called when there is something to return.
 func (a *Allocator) scheduleSweep() {
-	if !a.sweepDue.Load() {
-		a.startSweeper()
-	}
-}
-
-func (a *Allocator) startSweeper() {
-	a.heap.mu.Lock()
-	defer a.heap.mu.Unlock()
-	switch {
-	case a.closed.Load() || a.sweepDue.Swap(true):
-	case a.sweeper == nil:
-		a.sweeper = time.AfterFunc(sweepInterval, a.sweep)
-	default:
+	if !a.sweepDue.Load() && !a.closed.Load() && !a.sweepDue.Swap(true) {
 		a.sweeper.Reset(sweepInterval)
-	}
-}
-
-func (a *Allocator) cancelSweep() {
-	a.heap.mu.Lock()
-	defer a.heap.mu.Unlock()
-	if a.sweeper != nil {
-		a.sweeper.Stop()
 	}
 }
 
