@@ -1,10 +1,12 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/rpcwire"
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/runtime"
 )
@@ -36,30 +38,13 @@ func RegionFrom(ctx context.Context) (mr.RemoteMemoryRegion, bool) {
 type callContext struct {
 	conn     *runtime.Conn
 	region   *mr.RemoteMemoryRegion
-	headers  *incomingHeaders // nil if the call has none
+	headers  rpcwire.Headers // set as the handler starts
 	deadline time.Time
 
 	mu     sync.Mutex
 	err    error
-	signal *signal
-}
-
-func newCallContext(conn *runtime.Conn, headersSize int) *callContext {
-	if headersSize == 0 {
-		return &callContext{conn: conn}
-	}
-	both := new(struct {
-		ctx     callContext
-		headers incomingHeaders
-	})
-	both.ctx.conn, both.ctx.headers, both.headers.size = conn, &both.headers, headersSize
-	return &both.ctx
-}
-
-type signal struct {
-	ctx   context.Context
-	fire  context.CancelFunc
-	timer *time.Timer
+	signal context.Context // is done once c is
+	fire   context.CancelFunc
 }
 
 func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
@@ -72,11 +57,11 @@ func (c *callContext) Value(key any) any {
 }
 
 func (c *callContext) Err() error {
+	if !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
+		c.end(context.DeadlineExceeded)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.err == nil && !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
-		c.endLocked(context.DeadlineExceeded)
-	}
 	return c.err
 }
 
@@ -88,32 +73,23 @@ func (c *callContext) AfterFunc(f func()) (stop func() bool) { return context.Af
 func (c *callContext) watch() context.Context {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.signal == nil {
-		ctx, fire := context.WithCancel(context.Background())
-		c.signal = &signal{ctx: ctx, fire: fire}
-		if c.err != nil {
-			fire()
-		} else if !c.deadline.IsZero() {
-			c.signal.timer = time.AfterFunc(time.Until(c.deadline), func() { c.end(context.DeadlineExceeded) })
-		}
+	switch {
+	case c.signal != nil:
+	case c.deadline.IsZero():
+		c.signal, c.fire = context.WithCancel(context.Background())
+	default:
+		c.signal, c.fire = context.WithDeadline(context.Background(), c.deadline)
 	}
-	return c.signal.ctx
+	if c.err != nil {
+		c.fire()
+	}
+	return c.signal
 }
 
 func (c *callContext) end(why error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.endLocked(why)
-}
-
-func (c *callContext) endLocked(why error) {
-	if c.err != nil {
-		return
-	}
-	if c.err = why; c.signal != nil {
-		c.signal.fire()
-		if c.signal.timer != nil {
-			c.signal.timer.Stop()
-		}
+	if c.err = cmp.Or(c.err, why); c.signal != nil {
+		c.fire()
 	}
 }

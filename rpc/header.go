@@ -37,8 +37,8 @@ func WithHeader(ctx context.Context, key, value string) context.Context {
 // key, in any letter case. The value is UTF-8 with no control character, and may be kept.
 // The handler's own calls carry only the headers that it gives to [WithHeader].
 func Header(ctx context.Context, key string) string {
-	if c, ok := ctx.Value(contextKey{}).(*callContext); ok && c.headers != nil {
-		return c.headers.all.Get(key)
+	if c, ok := ctx.Value(contextKey{}).(*callContext); ok {
+		return c.headers.Get(key)
 	}
 	return ""
 }
@@ -62,20 +62,12 @@ func (c *headersContext) Value(key any) any {
 // String keeps the values out of a log that prints the context.
 func (c *headersContext) String() string { return "rpc.WithHeader" }
 
-// incomingHeaders stay in the request's memory until the handler starts.
-type incomingHeaders struct {
-	size int
-	all  rpcwire.Headers
-}
-
-// takeFrom copies the headers from the start of request, and returns the rest. h may be nil.
-func (h *incomingHeaders) takeFrom(request []byte) ([]byte, error) {
-	if h == nil {
-		return request, nil
-	}
-	h.all = rpcwire.Headers(request[:h.size])
-	if err := h.all.Check(); err != nil {
+// takeHeaders copies the headers from the start of j's request, and returns the rest.
+func (j *job) takeHeaders() ([]byte, error) {
+	headers := rpcwire.Headers(j.request.bytes[:j.headersSize])
+	if err := headers.Check(); err != nil {
 		return nil, fmt.Errorf("the call's headers are malformed: %w", err)
 	}
-	return request[h.size:], nil
+	j.ctx.headers = headers
+	return j.request.bytes[j.headersSize:], nil
 }

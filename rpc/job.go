@@ -46,6 +46,8 @@ type job struct {
 	request store
 	upload
 
+	headersSize int // they stay in the request until the handler starts
+
 	expected int // the size of its reply, as booked in that period of pacing
 	period   uint64
 	reply    store // the handler's scratch space, and then what holds body
@@ -60,8 +62,8 @@ func newJob(sc *serverConn, f *rpcwire.Frame) *job {
 		j = new(job)
 		j.task = j.runAndSend
 	}
-	j.sc, j.id, j.charge = sc, f.ID, rpcwire.Charge(f.RequestSize())
-	j.method, j.ctx = sc.server.methods.find(f.Method), newCallContext(sc.conn, f.HeadersSize)
+	j.sc, j.id, j.charge, j.headersSize = sc, f.ID, rpcwire.Charge(f.RequestSize()), f.HeadersSize
+	j.method, j.ctx = sc.server.methods.find(f.Method), &callContext{conn: sc.conn}
 	if f.Timeout > 0 {
 		j.ctx.deadline = time.Now().Add(f.Timeout)
 	}
@@ -139,7 +141,7 @@ func (j *job) run(byReader bool) (crowded bool) {
 
 func (j *job) invoke(scratch []byte) rpcwire.Frame {
 	var data []byte
-	request, err := j.ctx.headers.takeFrom(j.request.bytes)
+	request, err := j.takeHeaders()
 	if err == nil {
 		err = j.ctx.Err()
 	}

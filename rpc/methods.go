@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,35 +22,21 @@ const (
 	untriedReply = 1 << 20
 )
 
-// methods is a table that is read for every call and seldom written. Calls read
-// a copy without a lock. After a change, that is made again only once as many
-// calls have gone without it as it has entries.
+// methods is a server's handlers.
 type methods struct {
-	snapshot atomic.Pointer[map[string]*method]
-
-	mu     sync.Mutex
+	mu     sync.RWMutex
 	byName map[string]*method
-	misses int
 }
 
 func (t *methods) find(name []byte) *method {
-	if table := t.snapshot.Load(); table != nil {
-		return (*table)[string(name)]
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.misses++; t.misses >= len(t.byName) {
-		table := maps.Clone(t.byName)
-		t.snapshot.Store(&table)
-		t.misses = 0
-	}
+	t.mu.RLock()
+	defer t.mu.RUnlock()
 	return t.byName[string(name)]
 }
 
 func (t *methods) set(name string, h Handler) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.snapshot.Store(nil)
 	if h == nil {
 		delete(t.byName, name)
 		return

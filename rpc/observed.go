@@ -46,9 +46,7 @@ func (w *watchedJob) begin(j *job) context.Context {
 	if w == nil {
 		return j.ctx
 	}
-	if j.ctx.headers != nil { // an Offer came without them
-		w.call.Headers = j.ctx.headers.all
-	}
+	w.call.Headers = j.ctx.headers // an Offer came without them
 	ctx, finish := w.observer.Begin(j.ctx, &w.call)
 	w.finish = finish
 	return ctx

@@ -176,7 +176,7 @@ func (b *requestBudget) unstall() {
 	if now()-b.moved < stallTime {
 		return
 	}
-	for _, c := range slices.Collect(b.holders.All) {
+	for c := range b.holders.All {
 		if b.excused == nil || c.held > b.excused.held {
 			b.excused = c
 		}

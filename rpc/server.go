@@ -193,11 +193,7 @@ func (s *Server) addConn(c *runtime.Conn) (*serverConn, error) {
 		return nil, err
 	}
 	if s.workers == nil {
-		w, err := newWorkers(s.cfg.Workers)
-		if err != nil {
-			return nil, err
-		}
-		s.workers, s.conns = w, map[*runtime.Conn]*serverConn{}
+		s.workers, s.conns = newWorkers(s.cfg.Workers), map[*runtime.Conn]*serverConn{}
 		s.budgets = map[*mem.Allocator]*budget{}
 	}
 	heap := heapOf(c)

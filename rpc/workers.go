@@ -40,15 +40,15 @@ type seat struct {
 	left    bool
 }
 
-func newWorkers(configured int) (*workers, error) {
+func newWorkers(configured int) *workers {
 	// The pool has no limit of its own: its goroutines also read and write the connections.
-	pool, err := ants.NewPool(-1, ants.WithNonblocking(true))
+	pool, _ := ants.NewPool(-1, ants.WithNonblocking(true)) // only other options can be refused
 	w := &workers{pool: pool, shared: configured, few: 1}
 	if configured == 0 {
 		w.shared, w.extra, w.few = defaultWorkers, defaultWorkers, defaultFew
 	}
 	w.free = w.shared + w.extra
-	return w, err
+	return w
 }
 
 func (w *workers) start(task func()) {
