@@ -44,6 +44,25 @@ func TestReaderWithNoMemoryHoldsBackTheWriter(t *testing.T) {
 	})
 }
 
+// A reader that had memory has offered room for long messages, which then arrive without any.
+func TestShortReadsOfLongMessagesNeedNoMemory(t *testing.T) {
+	testenv.Each(t, func(t *testing.T, cfg runtime.Config) {
+		cfg.MaxMemory = 256 << 20
+		x, y := rdmatest.Pair(t, cfg)
+		a, b, want := stream.New(x.Conn), stream.New(y.Conn), testenv.Pattern(6, 700_000)
+		check(t, write(a, want))
+		_, err := io.ReadFull(b, make([]byte, len(want)))
+		check(t, errors.Join(err, write(b, []byte{1})))
+		_, err = a.Read(make([]byte, 1))
+		check(t, err)
+
+		useUpMemory(t, y.Runtime)
+		sent := inBackground(func() error { return errors.Join(write(a, want), closeWrite(a)) })
+		wantAll(t, b, want)
+		check(t, <-sent)
+	})
+}
+
 // The reader has no memory, so bytes move only when it reads.
 func TestDeliveryGoesOnBehindAStalledClose(t *testing.T) {
 	t.Parallel()

@@ -8,11 +8,11 @@
 // plain servers. [NewListener] and [New] are for when both ends are Verbena. Its connections have deadlines and a CloseWrite method,
 // and their errors are [*net.OpError] values, except for [io.EOF].
 //
-// A small Write goes out at once, as one message. Large ones, and long runs of
-// small ones, are gathered into messages of up to 256 KiB, which take at most 1 MiB
+// A small Write goes out at once, as one message, and on tcp so do large ones. Others, and long
+// runs of small ones, are gathered into messages of up to 256 KiB, which take at most 1 MiB
 // of the runtime's MaxMemory; without that memory the stream is only slower. The
 // peer takes in 4 MiB or 1,024 messages before Write blocks, or less if its MaxMemory
-// is used up. Bytes are copied on each side: to avoid that, use the
+// is used up. Bytes are copied on the way: to avoid that, use the
 // runtime's Read and Write.
 package stream
 

@@ -110,7 +110,7 @@ func jerkily(seed uint64, p []byte, move func([]byte) (int, error), setDeadline 
 func fill(t *testing.T, c net.Conn) []byte {
 	p := testenv.Pattern(2, 6<<20)
 	written := 0
-	for written < 4<<20 {
+	for written < 4<<20-len("VBS1") {
 		check(t, c.SetWriteDeadline(time.Now().Add(100*time.Millisecond)))
 		n, err := c.Write(p[written:])
 		wantError(t, err, os.ErrDeadlineExceeded)

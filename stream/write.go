@@ -16,7 +16,7 @@ const (
 	maxSmall = 32 << 10
 	longRun  = 64 << 10
 	pause    = 50 * time.Microsecond
-	// Where even larger messages need no round trip, a Write from minDirect up to that size gains nothing by being gathered.
+	// Where even larger messages need no round trip, a Write of minDirect or more is worth sending from where it is.
 	minDirect = 16 << 10
 )
 
@@ -52,12 +52,10 @@ func (s *stream) write(ctx context.Context, p []byte) (written int, err error) {
 		s.run = 0
 	}
 	send := s.sendNow
-	bulk := len(p) > maxSmall || s.run >= longRun
-	if s.direct > maxSmall && len(p) >= minDirect && len(p) <= s.direct {
-		bulk = false
-	}
-	bulk = bulk || s.busy()
-	if bulk {
+	switch {
+	case s.direct > maxSmall && len(p) >= minDirect:
+		send = s.pour
+	case len(p) > maxSmall || s.run >= longRun || s.busy():
 		send = s.gather
 	}
 	for err = s.announce(ctx); err == nil && written < len(p); {
@@ -65,9 +63,7 @@ func (s *stream) write(ctx context.Context, p []byte) (written int, err error) {
 		n, err = send(ctx, p[written:])
 		written += n
 	}
-	if bulk {
-		s.sendRestSoon(written)
-	}
+	s.sendRestSoon(written)
 	s.run, s.lastWrite = min(s.run+written, longRun), time.Since(epoch)
 	return written, err
 }
@@ -89,6 +85,21 @@ func (s *stream) sendNow(ctx context.Context, p []byte) (int, error) {
 		return 0, err
 	}
 	return len(p), err
+}
+
+// pour is sendNow for bulk. It gathers only what would wait for a peer that gives little room.
+func (s *stream) pour(ctx context.Context, p []byte) (int, error) {
+	if s.filled > 0 {
+		return s.gather(ctx, p)
+	}
+	n, wide := s.impl().SendSome(p[:min(len(p), maxPiece)], min(len(p), minDirect))
+	switch {
+	case n > 0:
+		return n, nil
+	case wide:
+		return s.sendNow(ctx, p)
+	}
+	return s.gather(ctx, p)
 }
 
 // CloseWrite sends an empty message after the last bytes. A full window may keep

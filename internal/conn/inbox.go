@@ -42,7 +42,7 @@ func (in *receiver) receivable() bool {
 
 // begin takes the first frame of a message that comes unasked.
 func (in *receiver) begin(size uint64, data []byte) error {
-	if size > credit.MaxUnasked || uint64(len(data)) > size {
+	if n := uint64(len(data)); size < n || size > max(n, credit.MaxUnasked) {
 		return fmt.Errorf("it began a message of %d bytes", size)
 	}
 	m := message{size: int(size)}
@@ -178,10 +178,15 @@ func (in *receiver) takeStored(p []byte) (int, error) {
 	if !guard.Copy(p, in.store.peek(size)) {
 		return -1, mem.ErrGone
 	}
-	in.inbox.Drop()
+	in.dropStored()
+	return size, nil
+}
+
+// dropStored follows the copying of the first message out of the store.
+func (in *receiver) dropStored() {
+	size := in.inbox.Pop().size
 	in.unstore(size)
 	in.received(size)
-	return size, nil
 }
 
 // dropUnhoused keeps messages that nobody will receive from holding up the peer's Close.

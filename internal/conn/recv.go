@@ -87,14 +87,18 @@ func (c *Conn) RecvPart(ctx context.Context, p []byte, offset int) (err error) {
 			break
 		}
 		switch m := in.first(); {
-		case m.size < offset+len(p) || !in.firstIsHoused() && m.large == nil:
+		case m.size < offset+len(p):
 			err = errors.New("verbena: the peer withdrew a message that was partly received")
-		case !in.firstIsHoused():
-			filled, err = in.fetch(ctx, p, offset)
-		default:
+		case in.firstIsHoused():
 			filled = copy(p, m.region.Bytes()[offset:])
 			if c.counters.BytesCopied += uint64(filled); offset+filled == m.size {
 				err = in.takeRegion().Free()
+			}
+		case m.large != nil:
+			filled, err = in.fetch(ctx, p, offset)
+		default:
+			if filled = copy(p, in.store.peek(m.size)[offset:]); offset+filled == m.size {
+				in.dropStored()
 			}
 		}
 	}

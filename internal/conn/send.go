@@ -137,3 +137,20 @@ func (c *Conn) AwaitRoom(ctx context.Context) error {
 
 // Eager is the size up to which SendBytes makes no copy of its own, and costs no round trip.
 func (c *Conn) Eager() int { return c.caps.Eager }
+
+// SendSome sends as much of p as can go at once, in one message, unless that is under least bytes.
+// It never keeps p, and leaves errors to the next Send. wide says that the peer offers its most room.
+func (c *Conn) SendSome(p []byte, least int) (n int, wide bool) {
+	c.mu.Lock()
+	n, wide = min(len(p), c.caps.MaxFrame, c.terms.MaxMessageSize, c.line.sent.Vacant()), c.line.sent.IsWide()
+	if n < least || !c.out.tryAtOnce(p[:n]) {
+		n = 0
+	}
+	if c.sent() != nil {
+		return 0, false
+	}
+	if n > 0 {
+		c.group.Visit() // or else each return of credit would wake the keeper
+	}
+	return n, wide
+}

@@ -48,6 +48,12 @@ func (s *sender) sendAtOnce(p []byte) bool {
 	return true
 }
 
+// tryAtOnce is sendAtOnce for memory that may have gone.
+func (s *sender) tryAtOnce(p []byte) (sent bool) {
+	defer guard.Catch(debug.SetPanicOnFault(true))
+	return guard.Reaches(p) && s.sendAtOnce(p)
+}
+
 // begin sends the first frame of a message that goes unasked.
 func (s *sender) begin(kind wire.Kind, body []byte, size int) bool {
 	l := &s.c.line

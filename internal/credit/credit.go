@@ -17,7 +17,7 @@ const (
 	WindowMessages = 1024
 	WindowBytes    = 4 << 20
 
-	// MaxUnasked is the largest message that may be sent without an Ask.
+	// MaxUnasked is the largest message that waits for room, and not for the answer to an Ask.
 	MaxUnasked = 64 << 10
 	Room       = 2 * MaxUnasked
 	WideRoom   = 1 << 20
@@ -67,6 +67,12 @@ func (o *Outbound) Refund(size int) { o.free(wire.Returns{Messages: 1, Bytes: ch
 
 // HasRoom reports whether a message may be sent unasked now.
 func (o *Outbound) HasRoom(size int) bool { return o.hasRoom(size) }
+
+// Vacant is the largest that may.
+func (o *Outbound) Vacant() int { return Room + o.extraRoom - o.room }
+
+// IsWide reports whether the peer offers WideRoom.
+func (o *Outbound) IsWide() bool { return o.extraRoom > 0 }
 
 // Occupy charges such a message to the room.
 func (o *Outbound) Occupy(size int) { o.room += size }

@@ -135,9 +135,6 @@ func (l *Link) Turn() {
 	l.answer()
 }
 
-// Announce has the owner take the frames that have arrived.
-func (l *Link) Announce() { l.owner.Progress() }
-
 var (
 	errPeerClosed = fmt.Errorf("the peer closed the link: %w", io.EOF)
 	errRefused    = fmt.Errorf("%w: the peer refused a key, or its bounds or rights", mem.ErrAccess)

@@ -141,7 +141,7 @@ func (s *socket) receive(more bool, stop uint64) (news int) {
 	}
 	for told := s.Arrived; ; {
 		if s.kept = s.parse(); s.kept || !more || s.Deaf || s.Arrived >= stop {
-			if news > 0 || s.Arrived > stop-pollBudget || s.Deaf {
+			if !s.kept && (news > 0 || s.Arrived > stop-pollBudget || s.Deaf) { // a second Turn would take what the first has left
 				s.Turn()
 			}
 			break

@@ -15,14 +15,14 @@ import (
 
 const (
 	headerSize = software.HeaderSize
-	maxFrame   = 64 << 10
+	maxFrame   = software.Piece
 	// fullAt is the queued output beyond which no more is taken.
 	fullAt = 64 << 10
 )
 
 // A rail has a small buffer each way, which serves heartbeats without allocating: in a starved process
 // that can wait for seconds. It takes a large one only while there are bytes in it.
-type buffer [software.Piece + 4<<10]byte
+type buffer [fullAt + maxFrame + 4<<10]byte
 
 var buffers = sync.Pool{New: func() any { return new(buffer) }}
 
@@ -149,7 +149,7 @@ func (f *framer) arrived(n int) {
 	f.Arrived += uint64(n)
 }
 
-// parse acts on the input, and reports whether the owner has left frames in it. A Turn must follow.
+// parse acts on the input, and reports whether the owner has left frames in it. If not, a Turn must follow.
 func (f *framer) parse() (kept bool) {
 	for !f.Deaf {
 		f.in.from = len(f.in.bytes) - len(f.Fill(f.in.rest()))
@@ -167,7 +167,7 @@ func (f *framer) parse() (kept bool) {
 		case len(f.in.rest()) < headerSize+h.Len:
 			return false
 		default:
-			f.Announce()
+			f.Turn()
 			if _, _, kept = f.Peek(); kept {
 				return true
 			}
@@ -184,7 +184,14 @@ func (f *framer) space(large bool) []byte {
 	if f.in.compact(); large || len(f.in.bytes) >= headerSize {
 		f.in.enlarge()
 	}
-	return f.in.bytes[len(f.in.bytes):cap(f.in.bytes)]
+	end := cap(f.in.bytes)
+	if b := f.in.bytes; len(b) >= headerSize && len(f.Awaited()) == 0 {
+		// Part of another long frame would have to be moved to the front.
+		if h := software.ParseHeader(b); h.Kind == software.Frame && h.Len >= fullAt {
+			end = min(end, max(headerSize+h.Len, len(b))+headerSize)
+		}
+	}
+	return f.in.bytes[len(f.in.bytes):end]
 }
 
 func (f *framer) readFailed(err error) {
