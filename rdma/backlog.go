@@ -58,7 +58,7 @@ func (b *backlog) withdraw(qp driver.QP) {
 func (d *Device) readEvent() (driver.Event, error) {
 	e, err := d.drv.NextEvent()
 	if err == nil && e.Type == driver.EventLastRequestReached {
-		if qp := d.subjects.qps.get(e.QP); qp != nil {
+		if qp := subject[QP](d, e.QP); qp != nil {
 			qp.offSRQ.Store(true)
 		}
 	}

@@ -18,8 +18,7 @@ type Channel struct {
 	fd      int
 	readers waiter
 
-	mu     sync.Mutex
-	closed bool
+	mu sync.Mutex // held while an event is read, which Close waits for
 }
 
 // NewChannel makes a completion channel.
@@ -56,7 +55,7 @@ func (ch *Channel) FD() int {
 func (ch *Channel) next() (driver.CQ, error) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
-	if ch.closed {
+	if ch.life.closed() {
 		return nil, ErrClosed
 	}
 	return ch.drv.NextEvent()
@@ -96,7 +95,7 @@ func (ch *Channel) Wait(ctx context.Context) (*CQ, error) {
 	for err == nil && cq == nil { // nil: destroyed since its event
 		err = ch.readers.until(ctx, func() error {
 			drv, err := ch.next()
-			cq = ch.dev.subjects.cqs.get(drv)
+			cq = subject[CQ](ch.dev, drv)
 			return err
 		})
 	}
@@ -108,8 +107,8 @@ func (ch *Channel) Close() error {
 	if ch.isZero() {
 		return nil
 	}
+	err := ch.readers.close()
 	ch.mu.Lock()
-	ch.closed = true
-	ch.mu.Unlock()
-	return errors.Join(ch.dev.fail("destroy channel", ch.readers.close()), ch.life.close())
+	defer ch.mu.Unlock()
+	return errors.Join(ch.dev.fail("destroy channel", err), ch.life.close())
 }

@@ -26,8 +26,7 @@ type CQ struct {
 	depth   int
 	armable bool
 
-	mu      sync.Mutex
-	closed  bool
+	mu      sync.Mutex // held while it is polled or armed, which Close waits for
 	scratch []driver.Completion
 }
 
@@ -65,9 +64,9 @@ func (cq *CQ) build(cfg CQConfig) (err error) {
 		return explainNoMemory(err)
 	}
 	cq.cqHandle, cq.depth = driver.NewHandle(cq.drv), cq.drv.Depth()
-	d.subjects.cqs.put(cq.drv, cq)
+	d.subjects.Store(cq.drv, cq)
 	cq.life.destroy = func() error {
-		d.subjects.cqs.remove(cq.drv)
+		d.subjects.Delete(cq.drv)
 		return d.fail("destroy CQ", cq.drv.Close())
 	}
 	return nil
@@ -91,7 +90,7 @@ func (cq *CQ) Poll(into []Completion) (int, error) {
 		return 0, zeroError(op)
 	}
 	cq.mu.Lock()
-	if cq.closed {
+	if cq.life.closed() {
 		cq.mu.Unlock()
 		return 0, cq.dev.fail(op, ErrClosed)
 	}
@@ -127,7 +126,7 @@ func (cq *CQ) arm(solicitedOnly bool) error {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	switch {
-	case cq.closed:
+	case cq.life.closed():
 		return cq.dev.fail(op, ErrClosed)
 	case !cq.armable:
 		return cq.dev.fail(op, invalid("it was made without a Channel"))
@@ -141,7 +140,6 @@ func (cq *CQ) Close() error {
 		return nil
 	}
 	cq.mu.Lock()
-	cq.closed = true
-	cq.mu.Unlock()
+	defer cq.mu.Unlock()
 	return cq.life.close()
 }

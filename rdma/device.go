@@ -3,6 +3,7 @@ package rdma
 import (
 	"container/list"
 	"errors"
+	"sync"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
@@ -36,7 +37,7 @@ type Device struct {
 	attr     DeviceAttr
 	events   waiter
 	backlog  backlog
-	subjects subjects
+	subjects sync.Map   // from the objects that the driver's events name to their handles
 	sites    []portSite // from port 1
 }
 

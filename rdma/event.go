@@ -1,11 +1,6 @@
 package rdma
 
-import (
-	"context"
-	"sync"
-
-	"github.com/verbena-rdma/verbena/internal/driver"
-)
+import "context"
 
 // EventType is the kind of an asynchronous event.
 type EventType uint8
@@ -66,40 +61,12 @@ func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 	if err != nil {
 		return Event{}, d.fail(op, err)
 	}
-	s := &d.subjects
-	return Event{Type: EventType(e.Type), Port: int(e.Port), QP: s.qps.get(e.QP), CQ: s.cqs.get(e.CQ), SRQ: s.srqs.get(e.SRQ)}, nil
+	return Event{Type: EventType(e.Type), Port: int(e.Port), QP: subject[QP](d, e.QP), CQ: subject[CQ](d, e.CQ), SRQ: subject[SRQ](d, e.SRQ)}, nil
 }
 
-// subjects leads from the objects that a driver's events name to their handles.
-type subjects struct {
-	qps  index[driver.QP, *QP]
-	cqs  index[driver.CQ, *CQ]
-	srqs index[driver.SRQ, *SRQ]
-}
-
-// index is a map for concurrent use.
-type index[K comparable, V any] struct {
-	mu sync.Mutex
-	m  map[K]V
-}
-
-func (x *index[K, V]) put(key K, value V) {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	if x.m == nil {
-		x.m = make(map[K]V)
-	}
-	x.m[key] = value
-}
-
-func (x *index[K, V]) get(key K) V {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	return x.m[key]
-}
-
-func (x *index[K, V]) remove(key K) {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	delete(x.m, key)
+// subject returns the handle of a driver's object, or nil if that is nil or has been destroyed.
+func subject[T any](d *Device, object any) *T {
+	found, _ := d.subjects.Load(object)
+	handle, _ := found.(*T)
+	return handle
 }

@@ -54,7 +54,7 @@ type MR struct {
 
 // registered keeps a region that was never closed from the garbage collector,
 // since the device can still write to its memory.
-var registered index[*MR, struct{}]
+var registered sync.Map
 
 // Register opens buf, which may be heap or mapped memory, to the device until
 // the region is closed. The caller must not unmap it before then.
@@ -68,7 +68,7 @@ func (pd *PD) Register(buf []byte, a Access) (*MR, error) {
 	}
 	m := &MR{pd: pd}
 	m.life.destroy = func() error {
-		registered.remove(m)
+		registered.Delete(m)
 		return nil
 	}
 	err := pd.dev.supply(op, &m.life, &pd.life, func() error {
@@ -83,7 +83,7 @@ func (pd *PD) Register(buf []byte, a Access) (*MR, error) {
 	if err != nil {
 		return nil, err
 	}
-	registered.put(m, struct{}{})
+	registered.Store(m, nil)
 	return m, nil
 }
 

@@ -143,7 +143,7 @@ func (qp *QP) build(dcKey uint64) (err error) {
 	qp.send.ops = d.opsOf(cfg.Type)
 	qp.recv.post, qp.recv.maxSGE, qp.recv.takesDMABuf = qp.drv.PostRecv, qp.capacity.RecvSGE, cfg.RecvDMABuf
 	qp.setState(StateReset)
-	d.subjects.qps.put(qp.drv, qp)
+	d.subjects.Store(qp.drv, qp)
 	return nil
 }
 
@@ -290,7 +290,7 @@ func (qp *QP) Close() error {
 	qp.closed = true
 	qp.setState(qp.state)
 	d := qp.pd.dev
-	d.subjects.qps.remove(qp.drv)
+	d.subjects.Delete(qp.drv)
 	// mlx5 would leave a window bound to the number, which the next queue pair may get.
 	if err := qp.pd.bindings.destroy(&qp.windows, qp.drv); err != nil {
 		return d.fail("destroy QP", err)

@@ -128,9 +128,9 @@ func (s *SRQ) build(cfg SRQConfig) (err error) {
 		return explainNoMemory(err)
 	}
 	s.recv.post, s.recv.takesDMABuf = s.drv.PostRecv, cfg.RecvDMABuf
-	d.subjects.srqs.put(s.drv, s)
+	d.subjects.Store(s.drv, s)
 	s.life.destroy = func() error {
-		d.subjects.srqs.remove(s.drv)
+		d.subjects.Delete(s.drv)
 		return d.fail("destroy SRQ", s.drv.Close())
 	}
 	return nil
