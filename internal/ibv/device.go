@@ -60,6 +60,7 @@ type device struct {
 	addr    uintptr
 	limits  *cDeviceAttr
 	habits  driver.Provider
+	isMLX5  bool // and libmlx5 is loaded
 	vectors atomic.Uint32
 	stacks  stacks
 	pkeys   pkeyTables
@@ -120,15 +121,11 @@ func (d *device) coverBadOffset() (err error) {
 func (d *device) iWARP() bool { return d.c.device.transportType == transportIWARP }
 
 func (d *device) Attr() (driver.DeviceAttr, error) {
-	dc, err := d.hasDC()
-	if err != nil {
-		return driver.DeviceAttr{}, err
-	}
 	a, sges := d.limits, d.habits.SGEs
 	// Before release 41, libmlx5 writes a bind beyond the end of the send queue instead of
 	// wrapping it (efad77085), and the card binds the window to whatever the queue held.
 	// Release 41 has no symbol to tell it from 40.
-	overrunsBinds := dc && mlx5.since42 == 0
+	overrunsBinds := d.isMLX5 && mlx5.since42 == 0
 	windows := a.deviceCapFlags&(capWindow2A|capWindow2B) != 0 && d.c.ops.allocMw != 0 && !overrunsBinds
 	return driver.DeviceAttr{
 		Firmware: cString(a.fwVer[:]), VendorID: a.vendorID, PartID: a.vendorPartID, Ports: int(a.physPortCnt),
@@ -138,7 +135,7 @@ func (d *device) Attr() (driver.DeviceAttr, error) {
 		MaxSRQ: int(a.maxSrq), MaxSRQDepth: int(a.maxSrqWr), MaxSRQSGE: sges(int(a.maxSrqSge)),
 		MaxReadsServed: int(a.maxQpRdAtom), MaxReadsIssued: int(a.maxQpInitRdAtom),
 		Atomics: a.atomicCap != atomicNone,
-		Windows: windows, SafeWindows: windows && a.vendorID == driver.VendorMellanox, DC: dc,
+		Windows: windows, SafeWindows: windows && a.vendorID == driver.VendorMellanox, DC: d.isMLX5,
 	}, nil
 }
 

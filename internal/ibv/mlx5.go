@@ -3,7 +3,6 @@
 package ibv
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -86,15 +85,16 @@ var libmlx5 = library{
 
 var loadMLX5 = untilSuccess(libmlx5.load)
 
-// hasDC fails only in a shortage.
-func (d *device) hasDC() (bool, error) {
+// detectMLX5 fails only in a shortage.
+func (d *device) detectMLX5() error {
 	if d.limits.vendorID != driver.VendorMellanox || verbs.qpToQPEx == 0 {
-		return false, nil
+		return nil
 	}
 	if err := loadMLX5(); err != nil {
-		return false, explainShortage(err)
+		return explainShortage(err)
 	}
-	return uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0, nil
+	d.isMLX5 = uint8(call(mlx5.isSupported, addressOf(d.c.device))) != 0
+	return nil
 }
 
 // mayOverrun reports whether mlx5's provider could copy a small message beyond a
@@ -107,30 +107,18 @@ func mayOverrun(attr *cQPInitAttr, recvCQ *cq) bool {
 // TrustPadding implements driver.PaddingTruster.
 func (c *cq) TrustPadding() { c.padded.Store(true) }
 
-// createUnscattered makes a queue pair whose messages the card itself puts in place.
-func (p *pd) createUnscattered(attr *cQPInitAttr) (uintptr, error) {
-	switch isMLX5, err := p.dev.hasDC(); {
-	case err != nil:
-		return 0, err
-	case !isMLX5:
-		return create(verbs.createQP, p.addr, uintptr(unsafe.Pointer(attr)))
-	}
+// createMLX5 makes a queue pair that verbs cannot describe: an unscattered one, or one of DC.
+func (p *pd) createMLX5(attr *cQPInitAttr, cfg driver.QPConfig) (uintptr, error) {
 	attr.compMask, attr.pd = initAttrPD, p.addr
-	dv := cDVInitAttr{compMask: dvAttrFlags, createFlags: dvNoScatter}
-	return create(mlx5.createQP, p.dev.addr, uintptr(unsafe.Pointer(attr)), uintptr(unsafe.Pointer(&dv)))
-}
-
-func (p *pd) createDC(attr *cQPInitAttr, cfg driver.QPConfig, unscattered bool) (uintptr, error) {
-	if has, err := p.dev.hasDC(); !has {
-		return 0, cmp.Or(err, error(syscall.EOPNOTSUPP))
+	var dv cDVInitAttr
+	if cfg.Unscattered {
+		dv.compMask, dv.createFlags = dvAttrFlags, dvNoScatter
 	}
-	attr.qpType, attr.compMask, attr.pd = qpTypeDriver, initAttrPD, p.addr
-	dv := cDVInitAttr{compMask: dvAttrDC, dcType: dcTypeTarget, dcKey: cfg.DCKey}
-	if unscattered {
-		dv.compMask, dv.createFlags = dvAttrDC|dvAttrFlags, dvNoScatter
+	if cfg.Type == driver.DCTarget {
+		dv.compMask, dv.dcType, dv.dcKey = dv.compMask|dvAttrDC, dcTypeTarget, cfg.DCKey
 	}
 	if cfg.Type == driver.DCInitiator {
-		dv.dcType, dv.dcKey = dcTypeInitiator, 0
+		dv.compMask, dv.dcType = dv.compMask|dvAttrDC, dcTypeInitiator
 		attr.compMask, attr.sendOpsFlags = initAttrPD|initAttrSendOps, sendOpsPlain
 		if p.dev.limits.atomicCap != atomicNone {
 			attr.sendOpsFlags |= sendOpsAtomic

@@ -23,7 +23,7 @@ func (d *device) recognise() error {
 		}
 	}
 	d.habits = driver.ProviderOf(d.limits.vendorID)
-	return nil
+	return d.detectMLX5()
 }
 
 // explainRefusal finds what lies behind the bare errno of a refused post.

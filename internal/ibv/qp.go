@@ -21,6 +21,10 @@ type qp struct {
 	recvs    receives
 }
 
+var qpTypes = [...]int32{
+	driver.RC: qpTypeRC, driver.UC: qpTypeUC, driver.UD: qpTypeUD, driver.DCInitiator: qpTypeDriver, driver.DCTarget: qpTypeDriver,
+}
+
 func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 	want := cfg.Capacity
 	attr := &cQPInitAttr{capacity: cQPCap{
@@ -39,17 +43,15 @@ func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 	q := &qp{dev: p.dev, kind: cfg.Type}
 	q.sends.stack = p.dev.stacks.next()
 	q.recvs.stack = q.sends.stack
+	attr.qpType, cfg.Unscattered = qpTypes[cfg.Type], cfg.Unscattered || mayOverrun(attr, recvCQ)
 	var err error
-	unscattered := cfg.Unscattered || mayOverrun(attr, recvCQ)
-	if cfg.Type == driver.DCInitiator || cfg.Type == driver.DCTarget {
-		q.addr, err = p.createDC(attr, cfg, unscattered)
-	} else {
-		attr.qpType = [...]int32{driver.RC: qpTypeRC, driver.UC: qpTypeUC, driver.UD: qpTypeUD}[cfg.Type]
-		if unscattered {
-			q.addr, err = p.createUnscattered(attr)
-		} else {
-			q.addr, err = create(verbs.createQP, p.addr, uintptr(unsafe.Pointer(attr)))
-		}
+	switch dc := attr.qpType == qpTypeDriver; {
+	case p.dev.isMLX5 && (dc || cfg.Unscattered):
+		q.addr, err = p.createMLX5(attr, cfg)
+	case dc:
+		err = syscall.EOPNOTSUPP
+	default:
+		q.addr, err = create(verbs.createQP, p.addr, uintptr(unsafe.Pointer(attr)))
 	}
 	if err != nil {
 		return nil, err
