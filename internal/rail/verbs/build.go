@@ -192,7 +192,7 @@ func (r *end) openPair(i int, receiver *pair) error {
 	case p == r.main:
 		q.Spare, q.Words.Bytes, inlines = leftByOps, own.Bytes[mainWords:], inlineSizes
 	case i == bulk:
-		q.Chain, q.Piece, q.Window, q.Tag, receives = 1, r.at.partSize(), math.MaxInt, 0, maxParts
+		q.Chain, q.Piece, q.Window, q.Tag, receives = 1, r.at.partSize, math.MaxInt, 0, maxParts
 	case i == list:
 		q.Chain, q.ReadWidth, q.Window, q.Tag, receives = 1, q.Width, math.MaxInt, 0, listDepth+1
 		cfg.RecvSGE = q.Width

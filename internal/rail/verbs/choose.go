@@ -21,7 +21,7 @@ const emulatedMbps = 10_000
 type port struct {
 	device   *device
 	number   int
-	maxPart  int // 0: no limit of its own
+	partSize int // the most bytes in one work request of a large message
 	gidIndex *int
 	addr     netip.Addr // on iWARP, for the connection manager
 	pkeys    []uint16   // on InfiniBand, those that may be used

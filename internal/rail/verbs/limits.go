@@ -14,8 +14,8 @@ const maxWidth = 12
 func (p *port) admit(attr rdma.PortAttr) error {
 	d := p.device
 	// Some drivers report no largest message, and Soft-RoCE does not keep to its own.
-	if attr.MaxMessageSize != 0 && d.attr.VendorID != driver.VendorSoftRoCE {
-		p.maxPart = int(min(attr.MaxMessageSize, maxPartSize))
+	if p.partSize = maxPartSize; attr.MaxMessageSize != 0 && d.attr.VendorID != driver.VendorSoftRoCE {
+		p.partSize = int(min(attr.MaxMessageSize, maxPartSize))
 	}
 	for _, limit := range [...]struct {
 		what       string
@@ -24,7 +24,7 @@ func (p *port) admit(attr rdma.PortAttr) error {
 		{"requests in a queue", d.attr.MaxQPDepth, mainDepth},
 		{"entries in a completion queue", d.attr.MaxCQDepth, everyRequest},
 		{"reads in flight", min(d.attr.MaxReadsIssued, d.attr.MaxReadsServed), 1},
-		{"bytes in a message", p.partSize(), maxUnderWay},
+		{"bytes in a message", p.partSize, maxUnderWay},
 	} {
 		if limit.has < limit.needs {
 			return fmt.Errorf("it allows %d %s, and the runtime needs %d; use another card", limit.has, limit.what, limit.needs)
@@ -34,14 +34,6 @@ func (p *port) admit(attr rdma.PortAttr) error {
 		return f.refusal()
 	}
 	return nil
-}
-
-// partSize is the most bytes in one work request of a large message.
-func (p *port) partSize() int {
-	if p.maxPart == 0 {
-		return maxPartSize
-	}
-	return p.maxPart
 }
 
 // sendWidth is how many regions one send or write may gather.

@@ -35,7 +35,7 @@ func (r *end) plan(op *rail.Op) error {
 			op.Plan = op.Plan[:0]
 			return errManyParts
 		}
-		op.Plan = le.AppendUint32(op.Plan, uint32(r.pairs[bulk].Cut(op, &at, r.at.partSize())))
+		op.Plan = le.AppendUint32(op.Plan, uint32(r.pairs[bulk].Cut(op, &at, r.at.partSize)))
 	}
 	return nil
 }
