@@ -49,7 +49,7 @@ func (q *queuePair) reach(key uint32, addr, n uint64, need driver.Access) (*gran
 }
 
 // transfer copies between b and the memory that sges name, from offset on: into that memory if need is
-// a right to write. It reports false if a key does not allow this, or if the memory has gone.
+// LocalWrite. It reports false if a key does not allow this, or if the memory has gone.
 func (q *queuePair) transfer(sges []driver.SGE, offset uint32, b []byte, need driver.Access) bool {
 	for ; len(b) > 0; sges = sges[1:] {
 		s := sges[0]
@@ -62,7 +62,7 @@ func (q *queuePair) transfer(sges []driver.SGE, offset uint32, b []byte, need dr
 			return false
 		}
 		dst, src := b, memory[offset:]
-		if need&(driver.LocalWrite|driver.RemoteWrite) != 0 {
+		if need == driver.LocalWrite {
 			dst, src = src, dst
 		}
 		n, ok := dma(dst, src)

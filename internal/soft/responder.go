@@ -70,16 +70,19 @@ func (q *queuePair) refuse(status driver.Status) driver.Status {
 }
 
 // access carries out a write, a read or an atomic, if its key allows that and its memory is still there.
-func (q *queuePair) access(m *message, need driver.Access) bool {
-	if !m.atomic() {
-		return q.transfer([]driver.SGE{{Addr: m.Addr, Len: m.Length, Key: m.Key}}, 0, m.makeRoom(), need)
-	}
-	g, word := q.reach(m.Key, m.Addr, 8, need)
-	if g == nil {
+func (q *queuePair) access(m *message, need driver.Access) (ok bool) {
+	switch g, memory := q.reach(m.Key, m.Addr, uint64(m.Length), need); {
+	case g == nil && m.Length > 0: // an empty request needs no key
 		return false
+	case m.atomic():
+		var old uint64
+		old, ok = guard.ApplyAtomic(memory, m.Op == driver.OpFetchAdd, [2]uint64{m.Operand, m.Swap})
+		binary.NativeEndian.PutUint64(m.makeRoom(), old)
+	case m.fetches():
+		_, ok = dma(m.makeRoom(), memory)
+	default:
+		_, ok = dma(memory, m.data)
 	}
-	old, ok := guard.ApplyAtomic(word, m.Op == driver.OpFetchAdd, [2]uint64{m.Operand, m.Swap})
-	binary.NativeEndian.PutUint64(m.makeRoom(), old)
 	return ok
 }
 
