@@ -17,6 +17,7 @@ const (
 
 	// Whatever a spinner does besides polling delays it, so each thing is as rare as it is dear.
 	pollsPerLook   = 16  // at the clock and the context
+	pollsInCrowd   = 2   // the same, while other goroutines need a processor
 	pausesPerSpin  = 512 // in each, it offers its core to other threads
 	pausesPerGauge = 16  // of Go's run queues
 	minPauseGap    = 2 * time.Microsecond
@@ -48,7 +49,7 @@ type spinner struct {
 	glances       backoff
 	rivals        rivals
 	takingTurns   atomic.Bool // the last yield ran another thread, briefly, as a peer on this core would
-	crowded       atomic.Bool // at the last look, other goroutines needed a processor
+	crowded       atomic.Bool // in the last spin that looked, other goroutines needed a processor
 
 	waiterGauge, keeperGauge Gauge
 }
@@ -82,11 +83,13 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		}
 	}
 	var lastNews, nextPause time.Duration
-	polls, pauses, crowded := pollsPerLook, 0, g.crowded.Load()
+	// A waiter that has just woken a goroutine, as the reader of a server does, keeps that one from this processor.
+	polls, stride, pauses := pollsPerLook, pollsPerLook, 0
+	crowded, gaveWay := g.crowded.Load(), false
 	if crowded {
-		polls = 1
+		polls, stride = 1, pollsInCrowd
 	}
-	for ; ; polls = pollsPerLook {
+	for ; ; polls = stride {
 		found := false
 		for ; polls > 0 && !found; polls-- {
 			found = g.tryPoll() > 0
@@ -121,6 +124,9 @@ func (g *Group) spin(s *Signal, done <-chan struct{}) {
 		}
 		if mayBeCrowded {
 			crowded = g.giveWay(isKeeper)
+			if gaveWay = gaveWay || crowded; gaveWay != g.crowded.Load() {
+				g.crowded.Store(gaveWay)
+			}
 		}
 	}
 }
@@ -146,9 +152,6 @@ func (g *Group) giveWay(isKeeper bool) bool {
 		gauge = &g.keeperGauge
 	}
 	crowded := gauge.Runnable() > 0
-	if crowded != g.crowded.Load() {
-		g.crowded.Store(crowded)
-	}
 	if crowded {
 		runtime.Gosched()
 	}
