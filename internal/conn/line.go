@@ -45,12 +45,19 @@ func (l *line) init(c *Conn, r rail.Rail) {
 
 // send reports false if the rail is full. No frame may pass a control frame.
 func (l *line) send(kind wire.Kind, body []byte) bool {
-	if !l.rail.Send(wire.Head(kind, l.arrived.Owed()), body) {
+	if !l.rail.Send(l.head(kind), body) {
 		return false
 	}
+	l.noteFrame()
+	return true
+}
+
+// head has the credit that is owed. noteFrame follows, if the rail takes it.
+func (l *line) head(kind wire.Kind) uint64 { return wire.Head(kind, l.arrived.Owed()) }
+
+func (l *line) noteFrame() {
 	l.arrived.Paid()
 	l.pingDue, l.spoke, l.unflushed = false, true, l.caps.Buffered
-	return true
 }
 
 func (l *line) sendFrame(f *wire.Frame) bool { return l.send(f.Kind, f.AppendBody(l.scratch[:0])) }

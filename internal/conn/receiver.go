@@ -24,7 +24,7 @@ type receiver struct {
 	spare   *request // spares a lone receiver the cache of requests
 	// consuming says that a message went straight to a caller since the last poll.
 	consuming bool
-	unvisited int
+	unvisited uint
 
 	// The first of the inbox's messages are housed: they have memory of their own. The others
 	// are in the store, or are large and still with the peer.
@@ -102,9 +102,12 @@ func (in *receiver) wait(ctx context.Context, p []byte) (int, error) {
 }
 
 // takeDirect copies the frame that Peek returned to p and consumes it, if it is the next message and fits.
+// It leaves one that breaks a rule to line.take, which says which.
 func (in *receiver) takeDirect(head uint64, body, p []byte) bool {
-	l, size := &in.c.line, len(body)
-	if wire.KindOf(head) != wire.Message || size > len(p) || p == nil || in.inbox.Len() > 0 || l.deaf {
+	c, size := in.c, len(body)
+	l := &c.line
+	if wire.KindOf(head) != wire.Message || size > len(p) || p == nil || in.inbox.Len() > 0 || l.deaf ||
+		!in.mayBegin() || size > c.terms.MaxMessageSize || l.arrived.Check(size, size) != nil {
 		return false
 	}
 	if size <= smallMessage {
@@ -112,19 +115,17 @@ func (in *receiver) takeDirect(head uint64, body, p []byte) bool {
 	} else if !guard.Copy(p, body) {
 		return false
 	}
-	err := l.sent.Return(wire.ReturnsOf(head))
-	if err == nil {
-		err = in.admit(uint64(size), size)
-	}
-	if err != nil {
-		l.breach(err)
+	if wire.HasReturns(head) && l.sent.Return(wire.ReturnsOf(head)) != nil {
 		return false
 	}
-	l.rail.Consume()
+	if l.arrived.Arrive(size, size); size > smallMessage {
+		in.widen()
+	}
 	l.arrived.Vacate(size)
-	in.c.counters.BytesCopied += uint64(size)
 	in.received(size)
+	c.counters.BytesCopied += uint64(size)
 	in.consuming = true
+	l.rail.Consume()
 	return true
 }
 
@@ -146,20 +147,24 @@ func (in *receiver) leavesToReceiver() bool {
 	return likely
 }
 
+func (in *receiver) mayBegin() bool { return in.missing == nil && !in.c.life.peerClosed }
+
 // admit checks that the peer may begin a message now, and books it.
 func (in *receiver) admit(size uint64, unasked int) error {
 	c := in.c
 	switch {
-	case in.missing != nil || c.life.peerClosed:
+	case !in.mayBegin():
 		return errors.New("it began a message inside another, or after its Close")
 	case size > uint64(c.terms.MaxMessageSize):
 		return fmt.Errorf("it began a message of %d bytes", size)
 	}
-	err := c.line.arrived.Arrive(int(size), unasked)
-	if unasked > smallMessage && err == nil {
+	if err := c.line.arrived.Check(int(size), unasked); err != nil {
+		return err
+	}
+	if c.line.arrived.Arrive(int(size), unasked); unasked > smallMessage {
 		in.widen()
 	}
-	return err
+	return nil
 }
 
 func (in *receiver) received(size int) {
@@ -169,27 +174,16 @@ func (in *receiver) received(size int) {
 	c.counters.BytesReceived += uint64(size)
 }
 
-// leave passes the turn to the next receiver, and unlocks.
+// leave passes the turn to the next receiver, sends what the credit has made possible, and unlocks.
 func (in *receiver) leave() {
-	in.c.pump()
-	in.unlock()
-}
-
-// leaveQuickly is leave after a message that never joined the inbox.
-func (in *receiver) leaveQuickly() {
-	if l := &in.c.line; in.inbox.Len() > 0 || !l.isClear() || in.c.out.awaitsCredit() {
-		in.c.pump()
-	} else {
-		l.returnCredit()
+	c := in.c
+	if l := &c.line; in.inbox.Len() > 0 || c.life.state != open || l.control.Len() > 0 || l.pingDue || l.owesCredit() || c.out.awaitsCredit() {
+		c.pump()
 	}
-	in.unlock()
-}
-
-func (in *receiver) unlock() {
 	in.unvisited++
 	visit := in.unvisited%messagesPerVisit == 0
-	if in.c.unlock(); visit {
-		in.c.group.Visit()
+	if c.unlock(); visit {
+		c.group.Visit()
 	}
 }
 

@@ -19,10 +19,6 @@ func (c *Conn) RecvInto(ctx context.Context, p []byte) (int, error) {
 	in := &c.in
 	c.mu.Lock()
 	size, err := in.await(ctx, p)
-	if size >= 0 {
-		in.leaveQuickly()
-		return size, nil
-	}
 	for size < 0 && err == nil {
 		switch m := in.first(); {
 		case m.size > len(p):

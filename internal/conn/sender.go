@@ -37,12 +37,14 @@ func (s *sender) init(c *Conn) {
 
 // sendAtOnce sends a message of one frame, if it need wait for nothing.
 func (s *sender) sendAtOnce(p []byte) bool {
-	c := s.c
-	if !s.awaiting.Empty() || !s.queue.Empty() || c.transfers.holdsMessages() || c.life.refusal != nil ||
-		!c.line.sent.CanAdmit() || !s.begin(wire.Message, p, len(p)) {
+	c, l := s.c, &s.c.line
+	if s.awaitsCredit() || c.transfers.holdsMessages() || c.life.state != open || !l.sent.CanAdmit() ||
+		!s.mayBegin(len(p)) || !l.rail.Send(l.head(wire.Message), p) {
 		return false
 	}
-	c.line.sent.Admit(len(p))
+	l.noteFrame()
+	s.noteBegun(len(p))
+	l.sent.Admit(len(p))
 	c.counters.Sends++
 	c.counters.BytesSent += uint64(len(p))
 	return true
@@ -54,16 +56,14 @@ func (s *sender) tryAtOnce(p []byte) (sent bool) {
 	return guard.Reaches(p) && s.sendAtOnce(p)
 }
 
-// begin sends the first frame of a message that goes unasked.
-func (s *sender) begin(kind wire.Kind, body []byte, size int) bool {
-	l := &s.c.line
-	if !l.isClear() || !l.sent.HasRoom(size) || !l.send(kind, body) {
-		return false
-	}
-	l.sent.Occupy(size)
+// mayBegin reports whether a message may go unasked now.
+func (s *sender) mayBegin(size int) bool { return s.c.line.isClear() && s.c.line.sent.HasRoom(size) }
+
+// noteBegun follows its first frame.
+func (s *sender) noteBegun(size int) {
+	s.c.line.sent.Occupy(size)
 	s.active = true
 	s.c.counters.BytesCopied += uint64(size)
-	return true
 }
 
 // admit charges r to the window, waiting for a place in its turn.
@@ -135,9 +135,10 @@ func (s *sender) postFrames(r *request) (full, ok bool) {
 			kind, at = f.Kind, sourceOf(&r.op, 0, size)
 			body = at.gather(f.AppendBody(l.scratch[:0]))
 		}
-		if !s.begin(kind, body, size) {
+		if !s.mayBegin(size) || !l.send(kind, body) {
 			return true, true
 		}
+		s.noteBegun(size)
 		r.stage, s.source = begun, at
 	}
 	return !s.source.send(l, wire.More), true

@@ -107,18 +107,22 @@ type Inbound struct {
 	owed wire.Returns
 }
 
-// Arrive books a message, of which unasked bytes take room. The peer may send messages in another
-// order than it admitted them, so the one that crosses the byte limit need not come last.
-func (in *Inbound) Arrive(size, unasked int) error {
+// Check says why a message may not arrive, of which unasked bytes take room. The peer may send messages
+// in another order than it admitted them, so the one that crosses the byte limit need not come last.
+func (in *Inbound) Check(size, unasked int) error {
 	switch {
 	case in.messages >= WindowMessages || in.bytes+charge(size) >= 2*WindowBytes:
 		return errNoWindow
 	case !in.hasRoom(unasked):
 		return errNoRoom
 	}
+	return nil
+}
+
+// Arrive books one that may.
+func (in *Inbound) Arrive(size, unasked int) {
 	in.add(size)
 	in.room += unasked
-	return nil
 }
 
 // Vacate notes that unasked bytes need their room no longer.

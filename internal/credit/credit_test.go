@@ -43,8 +43,8 @@ func (e *end) deliver(t *rapid.T, from *end) {
 	err := e.out.Return(f.returns)
 	switch f.kind {
 	case wire.Message:
-		err, e.stored = errors.Join(err, e.in.Arrive(f.size, unasked(f.size))), append(e.stored, f.size)
-		if e.in.Cramped() {
+		err, e.stored = errors.Join(err, e.in.Check(f.size, unasked(f.size))), append(e.stored, f.size)
+		if e.in.Arrive(f.size, unasked(f.size)); e.in.Cramped() {
 			e.in.Widen()
 			e.send(from, wire.Widen, 0)
 		}
@@ -134,8 +134,8 @@ func TestDishonestPeerIsRefused(t *testing.T) {
 		}
 	}
 	accepted := func(size int) (n int) {
-		for in := new(Inbound); in.Arrive(size, unasked(size)) == nil; {
-			n++
+		for in := new(Inbound); in.Check(size, unasked(size)) == nil; n++ {
+			in.Arrive(size, unasked(size))
 		}
 		return n
 	}

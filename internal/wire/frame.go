@@ -84,6 +84,9 @@ func Head(k Kind, r Returns) uint64 {
 // KindOf returns a head's kind, which may be unknown.
 func KindOf(head uint64) Kind { return Kind(head) }
 
+// HasReturns reports whether a head has more than a kind.
+func HasReturns(head uint64) bool { return head>>messagesShift != 0 }
+
 // ReturnsOf returns the rest of a head.
 func ReturnsOf(head uint64) Returns {
 	return Returns{int(head >> messagesShift & messagesMask), int(head >> bytesShift & bytesMask), int(head >> roomShift)}
