@@ -59,6 +59,7 @@ type Batch struct {
 	ctx     context.Context
 	request *request
 	last    *mem.Use
+	lease   *lease.Borrowed // of the last transfer, if that passed and its memory cannot go
 	err     error
 	count   int
 }
@@ -70,7 +71,19 @@ func (c *Conn) NewBatch(ctx context.Context, kind rail.Kind) Batch {
 
 // Add checks a transfer. It keeps neither pointer.
 func (b *Batch) Add(local *mem.Local, remote *mem.Remote) {
-	if b.err != nil {
+	r := b.request
+	loan, addr, key, ok := remote.Target(local.Len(), rightFor[r.op.Kind])
+	if known, _ := loan.(*lease.Borrowed); ok && known != nil && known == b.lease && b.last.Extend(local) {
+		r.putSegment(local, b.last, addr, key)
+	} else {
+		b.addOther(local, remote)
+	}
+	b.count++
+}
+
+// addOther is Add for a transfer that needs more than the lease and the hold of the one before it.
+func (b *Batch) addOther(local *mem.Local, remote *mem.Remote) {
+	if b.lease = nil; b.err != nil {
 		lease.Blame(remote, b.err)
 		return
 	}
@@ -86,8 +99,9 @@ func (b *Batch) Add(local *mem.Local, remote *mem.Remote) {
 	if err != nil {
 		b.err = fmt.Errorf("transfer %d of the batch: %w", b.count, err)
 		lease.Blame(remote, b.err)
+	} else if !local.MayFault() {
+		b.lease = r.leases[len(r.leases)-1]
 	}
-	b.count++
 }
 
 // Submit queues the whole batch, or none of it.

@@ -159,18 +159,21 @@ func (r *request) hold(ctx context.Context, region *mem.Local, writes bool) (*me
 // addSegment adds a region that u holds. It refuses one whose file has been truncated,
 // since that could cost the connection if it were found later.
 func (r *request) addSegment(region *mem.Local, u *mem.Use, addr uint64, key uint32) error {
-	if op := &r.op; region.Len() > 0 {
-		n := len(op.Segments)
-		op.Segments = slices.Grow(op.Segments, 1)[:n+1]
-		s := &op.Segments[n] // filling it in place is much quicker than copying a whole one
-		s.Bytes, s.Hold, s.Addr, s.Key, s.LocalKey = region.Held(), u, addr, key, 0
-		op.Size += region.Len()
-	}
+	r.putSegment(region, u, addr, key)
 	if !region.MayFault() {
 		return nil
 	}
 	r.op.MayFault, r.fromDMABuf = true, r.fromDMABuf || u.IsDMABuf()
 	return region.CheckMapped()
+}
+
+func (r *request) putSegment(region *mem.Local, u *mem.Use, addr uint64, key uint32) {
+	if op := &r.op; region.Len() > 0 {
+		op.Segments = append(op.Segments, rail.Segment{})
+		s := &op.Segments[len(op.Segments)-1] // filling it in place is much quicker than copying a whole one
+		s.Bytes, s.Hold, s.Addr, s.Key = region.Held(), u, addr, key
+		op.Size += region.Len()
+	}
 }
 
 // letGo ends r's holds on local memory.

@@ -67,14 +67,17 @@ func (q *Queue[T]) Drop() {
 	q.head++
 }
 
-// Remove takes out the item i places from the front, and renumbers those before it.
-func (q *Queue[T]) Remove(i int) T {
-	v := *q.At(i)
+// Promote moves the item i places from the front to the front, and renumbers those before it.
+func (q *Queue[T]) Promote(i int) {
 	for ; i > 0; i-- {
-		*q.At(i) = *q.At(i - 1)
+		*q.At(i), *q.At(i - 1) = *q.At(i - 1), *q.At(i)
 	}
-	q.Drop()
-	return v
+}
+
+// Remove takes that item out.
+func (q *Queue[T]) Remove(i int) T {
+	q.Promote(i)
+	return q.Pop()
 }
 
 // RemoveAll takes out the items that match, and renumbers the rest.

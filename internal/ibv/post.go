@@ -55,7 +55,7 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	if len(reqs) == 0 {
 		return 0, nil
 	}
-	total := 1 // the first SGE stays zero
+	total := 2 // the first SGE stays zero, and an empty last request has a place too
 	for i := range reqs {
 		total += len(reqs[i].SGEs)
 	}
@@ -66,45 +66,61 @@ func (q *qp) PostSend(reqs []driver.SendRequest) (int, error) {
 	if q.dci != nil {
 		return q.postDC(reqs)
 	}
-	wrs, sges := c.wrs.items[:len(reqs)], c.sges.items[1:]
-	nextWR, nextSGE := c.wrs.address(1), c.sges.address(1)
 	binds := false
-	for i := range reqs {
-		r, wr := &reqs[i], &wrs[i]
-		wr.wrID, wr.next, wr.sgList, wr.numSge = r.ID, nextWR, nextSGE, int32(len(r.SGEs))
-		switch len(r.SGEs) {
-		case 1: // spares the usual request a call
-			sges[0] = r.SGEs[0]
-		case 0: // irdma and erdma use the first SGE even of an empty list
-			wr.sgList = c.sges.address(0)
-		default:
-			copy(sges, r.SGEs)
-			if r.Flags&driver.Inline != 0 && q.dev.habits.InlinesOneSGE {
-				if err := q.joined.reserve(len(reqs) * q.capacity.Inline); err != nil {
-					return 0, err
-				}
-				sges[0], wr.numSge = q.joinInline(i, r.SGEs), 1
-			}
+	if rare := fillUsual(c, reqs); rare {
+		var err error
+		if binds, err = q.fillRest(reqs); err != nil {
+			return 0, err
 		}
-		wr.opcode, wr.sendFlags, wr.immData = int32(r.Op), uint32(r.Flags), 0
-		*(*cRDMAWR)(unsafe.Pointer(&wr.wr)) = cRDMAWR{r.RemoteAddr, r.RemoteKey}
-		if plain := r.Op == driver.OpWrite || r.Op == driver.OpSend || r.Op == driver.OpRead; !plain || r.To != nil {
-			fillRare(wr, r)
-			binds = binds || r.Op == driver.OpBind
-		}
-		sges = sges[len(r.SGEs):]
-		nextWR += unsafe.Sizeof(*wr)
-		nextSGE += uintptr(len(r.SGEs)) * unsafe.Sizeof(driver.SGE{})
 	}
-	wrs[len(wrs)-1].next = 0
 	n, err := c.post(q.dev.c.ops.postSend, q.addr, len(reqs))
 	if binds {
-		noteBinds(wrs[:n])
+		noteBinds(c.wrs.items[:n])
 	}
 	if err != nil && n < len(reqs) {
 		err = q.explainRefusal(err, reqs[n].Op == driver.OpRead)
 	}
 	return n, err
+}
+
+// fillUsual writes all of a plain send, write or read of one SGE, and reports whether there are other
+// requests. It calls nothing, so that its variables stay in registers.
+func fillUsual(c *chain[cSendWR], reqs []driver.SendRequest) (rare bool) {
+	const plain = 1<<driver.OpWrite | 1<<driver.OpSend | 1<<driver.OpRead
+	wrs, sges, used := c.wrs.items[:len(reqs)], c.sges.items, 1
+	for i := 0; i < len(reqs); i++ {
+		r, wr, sge := &reqs[i], &wrs[i], &sges[used]
+		wr.wrID, wr.next, wr.sgList, wr.numSge = r.ID, addressOf(wr)+unsafe.Sizeof(*wr), addressOf(sge), int32(len(r.SGEs))
+		wr.opcode, wr.sendFlags, wr.immData = int32(r.Op), uint32(r.Flags), 0
+		*(*cRDMAWR)(unsafe.Pointer(&wr.wr)) = cRDMAWR{r.RemoteAddr, r.RemoteKey}
+		if used += len(r.SGEs); len(r.SGEs) == 1 && plain>>(r.Op&31)&uint32(1) != 0 && r.To == nil {
+			*sge = r.SGEs[0]
+		} else {
+			rare = true
+		}
+	}
+	wrs[len(wrs)-1].next = 0
+	return rare
+}
+
+// fillRest follows fillUsual, and reports whether any request is a bind.
+func (q *qp) fillRest(reqs []driver.SendRequest) (binds bool, err error) {
+	c := &q.sends
+	for i, sges := 0, c.sges.items[1:]; i < len(reqs); i++ {
+		r, wr := &reqs[i], &c.wrs.items[i]
+		switch n := copy(sges, r.SGEs); {
+		case n == 0: // irdma and erdma use the first SGE even of an empty list
+			wr.sgList = c.sges.address(0)
+		case n > 1 && r.Flags&driver.Inline != 0 && q.dev.habits.InlinesOneSGE:
+			if err := q.joined.reserve(len(reqs) * q.capacity.Inline); err != nil {
+				return false, err
+			}
+			sges[0], wr.numSge = q.joinInline(i, r.SGEs), 1
+		}
+		fillRare(wr, r)
+		binds, sges = binds || r.Op == driver.OpBind, sges[len(r.SGEs):]
+	}
+	return binds, nil
 }
 
 // joinInline copies the parts of a list's i-th request into one. The length is

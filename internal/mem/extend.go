@@ -1,5 +1,7 @@
 package mem
 
+import "math"
+
 // extension lets one hold serve many parts of an allocation, with no lock for each.
 type extension struct {
 	unopposed bool   // no hold of the allocation had been abandoned when this one began
@@ -9,7 +11,8 @@ type extension struct {
 
 type parts struct {
 	runs
-	hull extent
+	hull, bounds extent // of the runs; of what they may be
+	gapsAreFree  bool   // or else a later key, on this card or another, would pin them too
 }
 
 func (x *extension) isExtended() bool { return x.more != nil && len(x.more.runs) > 0 }
@@ -20,30 +23,31 @@ func (u *Use) Extend(r *Local) bool {
 	if r.b != u.region.b || !r.live() || !u.unopposed {
 		return false
 	}
+	if u.more == nil || len(u.more.runs) == 0 {
+		u.beginParts()
+	}
+	e, m := extent{r.Addr(), r.Addr() + uint64(r.n)}, u.more
+	if e.start < m.bounds.start || e.end > m.bounds.end || !m.gapsAreFree && (e.start > m.hull.end || e.end < m.hull.start) {
+		return false
+	}
+	m.hull.start, m.hull.end = min(m.hull.start, e.start), max(m.hull.end, e.end)
+	if last := &m.runs[len(m.runs)-1]; last.end == e.start {
+		last.end = e.end
+	} else {
+		m.runs = append(m.runs, e)
+	}
+	return true
+}
+
+func (u *Use) beginParts() {
 	if u.more == nil {
 		u.more = new(parts)
 	}
-	e, m := r.extent(), u.more
-	n := len(m.runs)
-	if n == 0 {
-		m.hull = u.held
+	m := u.more
+	m.runs, m.hull, m.bounds = append(m.runs, u.held), u.held, extent{0, math.MaxUint64}
+	if m.gapsAreFree = u.keyless && !u.region.b.isDMABuf(); u.pin != nil {
+		m.bounds, m.gapsAreFree = u.pin.extent, m.gapsAreFree || !u.pin.scarce
 	}
-	// A later key, on this card or another, would pin the gaps too.
-	gapsAreFree := u.pin != nil && !u.pin.scarce || u.keyless && !r.b.isDMABuf()
-	switch p := u.pin; {
-	case p != nil && (e.start < p.start || e.end > p.end):
-		return false
-	case !gapsAreFree && (e.start > m.hull.end || e.end < m.hull.start):
-		return false
-	case n == 0:
-		m.runs = append(m.runs, u.held, e)
-	case m.runs[n-1].end == e.start:
-		m.runs[n-1].end = e.end
-	default:
-		m.runs = append(m.runs, e)
-	}
-	m.hull = extent{min(m.hull.start, e.start), max(m.hull.end, e.end)}
-	return true
 }
 
 // Seal has others wait for the parts that Extend took in, and not for the bytes between them.

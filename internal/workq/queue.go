@@ -193,9 +193,13 @@ func (q *Queue) fill(op *rail.Op, at *rail.Cursor, room, limit int) (n, bytes in
 		width = q.ReadWidth
 	}
 	if len(rest) > 1 && len(q.chain) <= q.Chain { // most queues never need a long chain
-		q.chain, q.sges = make([]driver.SendRequest, q.Chain+1), make([]driver.SGE, max(len(q.sges), 2*q.Chain))
+		q.chain, q.sges = make([]driver.SendRequest, q.Chain+1), make([]driver.SGE, len(q.sges)+2*q.Chain)
 	}
-	id, opcode, tag, sges := q.NextID(), opcodes[op.Kind], rest[0].Addr&q.Tag, q.sges
+	if offset == 0 && op.Kind < rail.Send {
+		n, bytes = q.fillLone(op, rest[:min(len(rest), room)], limit)
+	}
+	id, opcode, tag, sges := q.NextID(), opcodes[op.Kind], rest[0].Addr&q.Tag, q.sges[n:]
+	rest = rest[n:]
 	for {
 		w, s, count, start := &q.chain[n], &rest[0], 0, bytes
 		w.ID, w.Op, w.Flags, w.RemoteAddr, w.RemoteKey = id, opcode, 0, s.Addr-tag+uint64(offset), s.Key
@@ -218,6 +222,25 @@ func (q *Queue) fill(op *rail.Op, at *rail.Cursor, room, limit int) (n, bytes in
 			return n, bytes, ends
 		}
 	}
+}
+
+// fillLone begins the chain with the segments that are each one whole request, and leaves at least the
+// last to fill. That is most of a batch, for a third of fill's cost.
+func (q *Queue) fillLone(op *rail.Op, segments []rail.Segment, limit int) (n, bytes int) {
+	id, opcode, inline, tag := q.NextID(), opcodes[op.Kind], q.inlineLimit(op), segments[0].Addr&q.Tag
+	for ; n+1 < len(segments); n++ {
+		s, next, w, sge := &segments[n], &segments[n+1], &q.chain[n], &q.sges[n]
+		size := len(s.Bytes)
+		if bytes+size >= limit || next.Addr == s.Addr+uint64(size) || next.Addr&q.Tag != tag {
+			break
+		}
+		bytes, *sge = bytes+size, driver.SGE{Addr: Address(s.Bytes), Len: uint32(size), Key: s.LocalKey}
+		w.ID, w.Op, w.Flags, w.SGEs, w.RemoteAddr, w.RemoteKey = id, opcode, 0, unsafe.Slice(sge, 1), s.Addr-tag, s.Key
+		if size <= inline {
+			w.Flags = driver.Inline
+		}
+	}
+	return n, bytes
 }
 
 // joins reports whether one work request can go on from s to next.

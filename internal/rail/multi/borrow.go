@@ -18,12 +18,21 @@ type route struct {
 
 func (l *lane) isDirect(s *rail.Segment) bool { return l.first && s.Addr&indirect == 0 }
 
+// arePlain reports whether the first lane needs no change to the segments.
+func arePlain(segments []rail.Segment) bool {
+	var bits uint64
+	for i := range segments {
+		bits |= segments[i].Addr
+	}
+	return bits&(indirect|scattered) == 0
+}
+
 // carries reports whether p could be posted on l, and asks for the keys that it would need.
 func (l *lane) carries(p *piece) bool {
 	if l.state != up || p.avoid&l.bit() != 0 {
 		return false
 	}
-	if p.kind == rail.Send {
+	if p.kind == rail.Send || p.shares && p.loaded == l {
 		return true
 	}
 	all, sources := true, p.sources()
@@ -55,9 +64,9 @@ func (l *lane) ask(name uint32) {
 }
 
 // translate follows carries.
-func (l *lane) translate(segments []rail.Segment) {
-	for i := range segments {
-		if s := &segments[i]; l.isDirect(s) {
+func (l *lane) translate(p *piece) {
+	for i := range p.copies {
+		if s := &p.copies[i]; l.isDirect(s) {
 			s.Addr &^= scattered
 		} else {
 			to := l.routes[s.Key]

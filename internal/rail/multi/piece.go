@@ -14,6 +14,7 @@ import (
 // piece is a part of one of the owner's ops, as an op on a lane. Before it is posted it may be that op's Aid.
 type piece struct {
 	op      rail.Op
+	copies  []rail.Segment // the storage of op's segments, unless it shares the parent's
 	holds   []*mem.Use // for a lane in another domain; those beyond len are spare
 	claimed []uint64   // of a whole message that is arriving: the units that have a Receive
 	plan    [rail.MaxPlan]byte
@@ -27,6 +28,7 @@ type life struct {
 	from        rail.Cursor
 	size, count int // its bytes, and how many of the parent's segments they touch
 	loaded      *lane
+	shares      bool // the parent's segments suit that lane as they are
 
 	lane  *lane
 	link  fifo.Link[piece]
@@ -109,11 +111,11 @@ func (p *piece) load(l *lane) error {
 // address is load for a transfer that l carries, and gives it l's keys. Those come first, as how it is prepared may depend on them.
 func (p *piece) address(l *lane) error {
 	if p.loaded == l {
-		l.translate(p.op.Segments)
+		l.translate(p)
 		return nil
 	}
 	p.fill(l)
-	l.translate(p.op.Segments)
+	l.translate(p)
 	return p.prepare()
 }
 
@@ -122,7 +124,12 @@ func (p *piece) fill(l *lane) {
 	op, parent, sources := &p.op, p.parent, p.sources()
 	op.Kind, op.Size, op.MayFault, op.Operands = p.kind, p.size, parent.MayFault, parent.Operands
 	op.Result, op.Copied, op.Err, op.At, op.Pending = 0, 0, nil, rail.Cursor{}, 0
-	op.Segments = slices.Grow(op.Segments, len(sources))[:len(sources)]
+	if p.loaded, p.shares = l, l.first && p.kind <= rail.Read && p.size == parent.Size && arePlain(sources); p.shares {
+		op.Segments = sources
+		return
+	}
+	p.copies = slices.Grow(p.copies[:0], len(sources))[:len(sources)]
+	op.Segments = p.copies
 	offset, left := p.from.Offset, p.size
 	for i := range sources {
 		from, to := &sources[i], &op.Segments[i]
@@ -130,7 +137,7 @@ func (p *piece) fill(l *lane) {
 		to.Bytes, to.Hold, to.Addr, to.Key = from.Bytes[offset:][:n], from.Hold, from.Addr+uint64(offset), from.Key
 		offset, left = 0, left-n
 	}
-	if p.loaded = l; l.caps.Domain != l.r.caps.Domain {
+	if l.caps.Domain != l.r.caps.Domain {
 		p.holds = holdAgain(op.Segments, p.holds)
 	}
 	switch {
@@ -180,8 +187,8 @@ func (p *piece) unload() {
 	for _, u := range p.holds {
 		u.End()
 	}
-	clear(p.op.Segments)
-	p.loaded, p.holds, p.op.Segments = nil, p.holds[:0], p.op.Segments[:0]
+	clear(p.copies)
+	p.loaded, p.holds, p.copies, p.op.Segments = nil, p.holds[:0], p.copies[:0], nil
 }
 
 // register pins op's memory for the lanes, so that their pieces find that done. It needs no mutex.

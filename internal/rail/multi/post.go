@@ -113,10 +113,14 @@ func (l *lane) postDirect(op *rail.Op) rail.Outcome {
 }
 
 func (l *lane) endDirect(op *rail.Op) {
-	d := l.direct.Remove(l.direct.Index(func(d *directOp) bool { return d.op == op }))
+	d := l.direct.At(0)
+	if d.op != op { // it was on another queue pair
+		l.direct.Promote(l.direct.Index(func(d *directOp) bool { return d.op == op }))
+	}
 	if op.Done = d.done; op.Err == nil {
 		l.landed = max(l.landed, d.turn)
 	}
+	l.direct.Drop()
 	l.news++
 	l.slot.bytes += uint64(op.Size)
 	l.count(op.Kind, op.Size, -1)
