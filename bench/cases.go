@@ -168,10 +168,11 @@ func socketCases() []benchmark {
 		peerName: "a Go socket", peer: blocks,
 	}, grpcOn(runtime.TCP, 1.1), grpcOn(runtime.SHM, 0.7)} {
 		// A program that swaps its socket for a stream gets the default mode, unless it asks.
+		c.headline = true
 		polling := c
-		polling.name, polling.title = c.name+"-polling", c.title+", polling where its peer sleeps"
+		polling.name, polling.title = c.name+"-polling", c.title+", polling"
 		polling.ours = c.ours.(job).with(func(j *job) { j.Poll = pollers.Adaptive })
-		c.title, c.headline = c.title+", sleeping", true
+		c.title += ", sleeping"
 		cases = append(cases, c, polling)
 	}
 	return cases
