@@ -13,7 +13,7 @@ type Link[T any] struct {
 // Empty reports whether l has no item.
 func (l *List[T]) Empty() bool { return l.first == nil }
 
-// Front returns the oldest item, or nil.
+// Front returns the first item, or nil.
 func (l *List[T]) Front() *T {
 	if l.first == nil {
 		return nil
@@ -21,7 +21,15 @@ func (l *List[T]) Front() *T {
 	return l.first.item
 }
 
-// All yields the items, oldest first. The loop may remove the one that it is given, and no later one.
+// Back returns the last item, or nil.
+func (l *List[T]) Back() *T {
+	if l.last == nil {
+		return nil
+	}
+	return l.last.item
+}
+
+// All yields the items, from the front. The loop may remove the one that it is given, and no later one.
 func (l *List[T]) All(yield func(*T) bool) {
 	for k := l.first; k != nil; {
 		next := k.next
@@ -43,23 +51,35 @@ func (l *List[T]) Push(k *Link[T], item *T) {
 	l.last = k
 }
 
+// PushFront is Push at the front.
+func (l *List[T]) PushFront(k *Link[T], item *T) {
+	*k = Link[T]{item: item, in: l, next: l.first}
+	if l.first == nil {
+		l.last = k
+	} else {
+		l.first.prev = k
+	}
+	l.first = k
+}
+
 // In returns the list that the item is in, or nil.
 func (k *Link[T]) In() *List[T] { return k.in }
 
 // Leave reports whether the item was in a list.
 func (k *Link[T]) Leave() bool {
-	if k.in == nil {
+	l, prev, next := k.in, k.prev, k.next
+	if l == nil {
 		return false
 	}
-	if k.prev == nil {
-		k.in.first = k.next
+	if prev == nil {
+		l.first = next
 	} else {
-		k.prev.next = k.next
+		prev.next = next
 	}
-	if k.next == nil {
-		k.in.last = k.prev
+	if next == nil {
+		l.last = prev
 	} else {
-		k.next.prev = k.prev
+		next.prev = prev
 	}
 	*k = Link[T]{}
 	return true

@@ -22,18 +22,22 @@ func TestListKeepsItsOrderAsItemsLeave(t *testing.T) {
 		}
 		if i >= 0 {
 			want = slices.Delete(want, i, i+1)
+		} else if rng.IntN(2) == 0 {
+			list.PushFront(&it.link, it)
+			want = slices.Insert(want, 0, it)
 		} else {
 			list.Push(&it.link, it)
 			want = append(want, it)
 		}
-		if !slices.Equal(slices.Collect(list.All), want) || list.Empty() != (len(want) == 0) || len(want) > 0 && list.Front() != want[0] {
+		if !slices.Equal(slices.Collect(list.All), want) || list.Empty() != (len(want) == 0) ||
+			len(want) > 0 && (list.Front() != want[0] || list.Back() != want[len(want)-1]) {
 			t.Fatalf("the list is not its %d items in order", len(want))
 		}
 	}
 	for it := range list.All {
 		it.link.Leave()
 	}
-	if list.Front() != nil {
+	if list.Front() != nil || list.Back() != nil {
 		t.Fatal("a loop that removed each item missed some")
 	}
 }

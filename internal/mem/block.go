@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // A block's generation is counted from that of its current handles. At a
@@ -18,8 +20,8 @@ type block struct {
 	gen atomic.Uint64 // written under mu
 
 	mu        sync.Mutex
-	requests  list[Use] // those in no index, which spares most requests its cost
-	leases    list[Use] // those that have not been told of a Free
+	requests  fifo.List[Use] // those in no index, which spares most requests its cost
+	leases    fifo.List[Use] // those that have not been told of a Free
 	tenancy   tenancy
 	holders   int32         // requests and leases
 	abandoned int32         // among them
@@ -58,8 +60,8 @@ func (b *block) conflict(e extent, writes bool) *Use {
 
 // unsettled gives a request or an abandoned lease that holds bytes of e, or nil.
 func (b *block) unsettled(e extent) *Use {
-	for u := range b.requests.all {
-		u.unlink()
+	for u := range b.requests.All {
+		u.node.Leave()
 		b.attended.add(u)
 	}
 	if u := b.attended.overlapping(e); u != nil {

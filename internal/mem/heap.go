@@ -5,6 +5,8 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // A slab counts whole at first, so a new one adds only a fraction to those in use.
@@ -33,10 +35,10 @@ type slab struct {
 
 	// These are under the heap's lock.
 	pages
-	node      node[slab] // among the idle
-	first     span       // merging keeps the lower span, so this one lasts
-	touched   int        // the bytes beyond have never been handed out, and are zero
-	idleSince uint64     // in sweeps
+	node      fifo.Link[slab] // among the idle
+	first     span            // merging keeps the lower span, so this one lasts
+	touched   int             // the bytes beyond have never been handed out, and are zero
+	idleSince uint64          // in sweeps
 	evicted   bool
 }
 
@@ -59,8 +61,8 @@ const (
 type heap struct {
 	mu        sync.Mutex
 	runs      freeRuns
-	partial   [lastSlotClass + 1]list[span] // pages with a vacant slot
-	idle      list[slab]
+	partial   [lastSlotClass + 1]fifo.List[span] // pages with a vacant slot
+	idle      fifo.List[slab]
 	spares    *block
 	slabs     []*slab
 	limit     int
@@ -114,16 +116,16 @@ func (h *heap) newBlock() *block {
 func allVacant(slotSize int) uint64 { return math.MaxUint64 >> (64 - pageSize/slotSize) }
 
 func (h *heap) takeSlot(c class, size int, how effort) (page *span, off int) {
-	if page = h.partial[c].first(); page == nil {
+	if page = h.partial[c].Front(); page == nil {
 		if page, _ = h.takeSpan(pageSize, how); page == nil {
 			return nil, 0
 		}
 		page.vacant = allVacant(size)
-		h.partial[c].push(&page.node, page)
+		h.partial[c].PushFront(&page.node, page)
 	}
 	slot := bits.TrailingZeros64(page.vacant)
 	if page.vacant &^= 1 << slot; page.vacant == 0 {
-		h.partial[c].remove(&page.node)
+		page.node.Leave()
 	}
 	return page, slot * size
 }
@@ -189,13 +191,13 @@ func (h *heap) shelve(s *span) (idled bool) {
 func (h *heap) vacate(b *block) bool {
 	page, size := b.span, len(b.data)
 	if page.vacant == 0 {
-		h.partial[b.class].push(&page.node, page)
+		h.partial[b.class].PushFront(&page.node, page)
 	}
 	page.vacant |= 1 << (int(address(b.data)%pageSize) / size)
 	if page.vacant != allVacant(size) {
 		return false
 	}
-	h.partial[b.class].remove(&page.node)
+	page.node.Leave()
 	return true
 }
 
@@ -237,17 +239,17 @@ func (h *heap) grow(sl *slab, c class, size int) (b *block, dirty int) {
 
 func (h *heap) addIdle(sl *slab) {
 	sl.idleSince = h.sweeps
-	h.idle.push(&sl.node, sl)
+	h.idle.PushFront(&sl.node, sl)
 	h.idleBytes += sl.counted()
 }
 
 func (h *heap) removeIdle(sl *slab) {
-	h.idle.remove(&sl.node)
+	sl.node.Leave()
 	h.idleBytes -= sl.counted()
 }
 
 func (h *heap) smallestIdle(size int) (best *slab) {
-	for sl := range h.idle.all {
+	for sl := range h.idle.All {
 		if len(sl.data) == size {
 			return sl
 		}
@@ -262,7 +264,7 @@ func (h *heap) smallestIdle(size int) (best *slab) {
 func (h *heap) evict(which func(*slab) bool) (evicted []*slab) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for sl := range h.idle.all {
+	for sl := range h.idle.All {
 		if which(sl) {
 			h.removeIdle(sl)
 			h.slabBytes -= sl.counted()
@@ -278,7 +280,7 @@ func (h *heap) evict(which func(*slab) bool) (evicted []*slab) {
 }
 
 // dropSpares follows a fall in demand.
-func (h *heap) dropSpares() { h.spares, h.runs.spares, h.dropped = nil, list[span]{}, true }
+func (h *heap) dropSpares() { h.spares, h.runs.spares, h.dropped = nil, fifo.List[span]{}, true }
 
 // endTenancies lets the garbage collector have the blocks that were dropped.
 func (h *heap) endTenancies() {

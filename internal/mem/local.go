@@ -126,10 +126,10 @@ func (r Local) Free() error {
 	}
 	b.gen.Store(r.gen + genFreed)
 	b.wake()
-	for b.gen.Load() == r.gen+genFreed && b.leases.first() != nil {
-		lease := b.leases.first()
+	for b.gen.Load() == r.gen+genFreed && !b.leases.Empty() {
+		lease := b.leases.Front()
 		revoker := lease.revoker
-		lease.unlink()
+		lease.node.Leave()
 		if revoker != nil {
 			b.mu.Unlock()
 			revoker.Freed()

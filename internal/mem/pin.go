@@ -26,7 +26,7 @@ type pin struct {
 	_      [64]byte     // keeps the rest, which changes, off the lines that every request reads
 	users  atomic.Int32 // Uses and tenants; not counted where nothing is pinned
 	mu     sync.Mutex
-	blocks list[block] // whose tenancy this is
+	blocks fifo.List[block] // whose tenancy this is
 
 	inSegment, inDomain, inEvictable fifo.Link[pin] // until it is closed
 }
@@ -96,7 +96,7 @@ func (p *pin) idle() bool {
 // endTenancies ends those that no Use needs.
 func (p *pin) endTenancies() {
 	p.mu.Lock()
-	blocks := slices.Collect(p.blocks.all)
+	blocks := slices.Collect(p.blocks.All)
 	p.mu.Unlock()
 	for _, b := range blocks {
 		b.mu.Lock()
@@ -128,7 +128,7 @@ func (p *pin) close() error {
 type tenancy struct {
 	pin  *pin
 	uses int
-	node node[block]
+	node fifo.Link[block]
 }
 
 // enter gives a pin in d that covers e, for the caller to leave; or nil. It gives
@@ -163,7 +163,7 @@ func (t *tenancy) move(b *block, p *pin) {
 	}
 	t.pin = p
 	p.mu.Lock()
-	p.blocks.push(&t.node, b)
+	p.blocks.PushFront(&t.node, b)
 	p.mu.Unlock()
 }
 
@@ -171,7 +171,7 @@ func (t *tenancy) end() {
 	p := t.pin
 	t.pin = nil
 	p.mu.Lock()
-	p.blocks.remove(&t.node)
+	t.node.Leave()
 	p.mu.Unlock()
 	p.release()
 }

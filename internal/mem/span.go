@@ -1,10 +1,14 @@
 package mem
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
+)
 
 // span is a run of pages in a slab: free, one allocation, or one page of slots.
 type span struct {
-	node          node[span] // in a bin, among the pages with vacant slots, or among the spares
+	node          fifo.Link[span] // in a bin, among the pages with vacant slots, or among the spares
 	slab          *slab
 	before, after *span // its neighbours in the slab
 	off, size     int
@@ -20,9 +24,9 @@ const binProbes = 16
 // freeRuns holds the free spans of slabs that are in use, binned by size with
 // four bins to each doubling. Neighbours are merged as they are freed.
 type freeRuns struct {
-	bins     [3 * 64]list[span]
+	bins     [3 * 64]fifo.List[span]
 	occupied [3]uint64 // a bit for each bin that is not empty
-	spares   list[span]
+	spares   fifo.List[span]
 }
 
 func binOf(size int) int {
@@ -34,15 +38,15 @@ func binOf(size int) int {
 func (f *freeRuns) insert(s *span) {
 	i := binOf(s.size)
 	s.free = true
-	f.bins[i].push(&s.node, s)
+	f.bins[i].PushFront(&s.node, s)
 	f.occupied[i/64] |= 1 << (i % 64)
 }
 
 func (f *freeRuns) remove(s *span) {
 	i := binOf(s.size)
 	s.free = false
-	f.bins[i].remove(&s.node)
-	if f.bins[i].first() == nil {
+	s.node.Leave()
+	if f.bins[i].Empty() {
 		f.occupied[i/64] &^= 1 << (i % 64)
 	}
 }
@@ -50,7 +54,7 @@ func (f *freeRuns) remove(s *span) {
 // take removes about the smallest run of at least size bytes, or gives nil.
 func (f *freeRuns) take(size, probes int) *span {
 	bin := binOf(size)
-	for s := range f.bins[bin].all {
+	for s := range f.bins[bin].All {
 		if s.size >= size {
 			f.remove(s)
 			return s
@@ -61,7 +65,7 @@ func (f *freeRuns) take(size, probes int) *span {
 	}
 	for i := bin + 1; i < len(f.bins); i = i/64*64 + 64 {
 		if above := f.occupied[i/64] >> (i % 64); above != 0 {
-			s := f.bins[i+bits.TrailingZeros64(above)].first()
+			s := f.bins[i+bits.TrailingZeros64(above)].Front()
 			f.remove(s)
 			return s
 		}
@@ -72,7 +76,7 @@ func (f *freeRuns) take(size, probes int) *span {
 // takeResident removes any run whose first size bytes count against the limit already.
 func (f *freeRuns) takeResident(size int) *span {
 	for i := binOf(size); i < len(f.bins); i++ {
-		for s := range f.bins[i].all {
+		for s := range f.bins[i].All {
 			if s.size >= size && s.slab.bytesIn(run{s.off, s.off + size}, pageReturned) == 0 {
 				f.remove(s)
 				return s
@@ -87,9 +91,9 @@ func (f *freeRuns) trim(s *span, size int) {
 	if s.size == size {
 		return
 	}
-	rest := f.spares.first()
+	rest := f.spares.Front()
 	if rest != nil {
-		f.spares.remove(&rest.node)
+		rest.node.Leave()
 	} else {
 		rest = new(span)
 	}
@@ -123,5 +127,5 @@ func (f *freeRuns) absorbNext(s *span) {
 		s.after.before = s
 	}
 	*next = span{}
-	f.spares.push(&next.node, next)
+	f.spares.PushFront(&next.node, next)
 }

@@ -3,10 +3,11 @@ package mem
 import (
 	"fmt"
 	"runtime"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 const modulePrefix = "github.com/verbena-rdma/verbena/"
@@ -15,12 +16,12 @@ const modulePrefix = "github.com/verbena-rdma/verbena/"
 type tracer struct {
 	on   atomic.Bool
 	mu   sync.Mutex
-	live list[trace]
+	live fifo.List[trace]
 }
 
 // trace stays with its block, so tracing makes no garbage.
 type trace struct {
-	node  node[trace]
+	node  fifo.Link[trace]
 	size  int
 	depth int // 0: not on the list
 	stack [32]uintptr
@@ -35,10 +36,9 @@ func (a *Allocator) Leaks() []string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var leaks []string
-	for tr := range t.live.all {
+	for tr := range t.live.All {
 		leaks = append(leaks, fmt.Sprintf("region of %d bytes, allocated at:%s", tr.size, describe(tr.stack[:tr.depth])))
 	}
-	slices.Reverse(leaks)
 	return leaks
 }
 
@@ -56,14 +56,14 @@ func (t *tracer) add(b *block, size int) {
 	tr.size = size
 	tr.depth = runtime.Callers(3, tr.stack[:])
 	t.mu.Lock()
-	t.live.push(&tr.node, tr)
+	t.live.Push(&tr.node, tr)
 	t.mu.Unlock()
 }
 
 func (t *tracer) forget(b *block) {
 	if tr := b.trace; tr != nil && tr.depth > 0 {
 		t.mu.Lock()
-		t.live.remove(&tr.node)
+		tr.node.Leave()
 		tr.depth = 0
 		t.mu.Unlock()
 	}

@@ -3,6 +3,7 @@ package mem
 import (
 	"errors"
 
+	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -30,8 +31,7 @@ type Use struct {
 
 	// These are written under the block's lock.
 	entry
-	node      node[Use]
-	list      *list[Use] // the one that node is on
+	node      fifo.Link[Use]
 	held      extent
 	only      *runs // if set, the parts of held that others must wait for
 	revoker   Revoker
@@ -90,17 +90,10 @@ func (u *Use) admit(r *Local, writes bool) error {
 	return nil
 }
 
-func (u *Use) link(l *list[Use], r *Local, writes bool) {
-	u.region, u.held, u.writes, u.list = *r, r.extent(), writes, l
-	l.push(&u.node, u)
+func (u *Use) link(l *fifo.List[Use], r *Local, writes bool) {
+	u.region, u.held, u.writes = *r, r.extent(), writes
+	l.PushFront(&u.node, u)
 	r.b.holders++
-}
-
-func (u *Use) unlink() {
-	if u.list != nil {
-		u.list.remove(&u.node)
-		u.list, u.revoker = nil, nil
-	}
 }
 
 // Abandon records that a caller has stopped waiting for the end of u's request or
@@ -114,8 +107,8 @@ func (u *Use) Abandon() {
 	b.mu.Lock()
 	u.abandoned = true
 	b.abandoned++
-	if u.unindex(); u.list == &b.requests {
-		u.unlink()
+	if u.unindex(); u.node.In() == &b.requests {
+		u.node.Leave()
 	}
 	if u.writes {
 		b.abandonedWriters.add(u)
@@ -128,7 +121,7 @@ func (u *Use) Abandon() {
 // End lets go of the bytes, and recycles a freed allocation that has no other
 // holder. It never waits or calls back, and does nothing if u is inactive.
 func (u *Use) End() {
-	b, gen := u.region.b, u.region.gen
+	b := u.region.b
 	if b == nil {
 		return
 	}
@@ -142,7 +135,7 @@ func (u *Use) End() {
 		u.pin.release()
 	}
 	u.pin, u.tenant = nil, false
-	u.unlink()
+	u.node.Leave()
 	u.unindex()
 	if u.abandoned {
 		u.abandoned = false
@@ -152,12 +145,12 @@ func (u *Use) End() {
 		close(u.ended)
 		u.ended = nil
 	}
-	if u.region, u.only = (Local{}), nil; u.more != nil {
-		u.more.runs = u.more.runs[:0]
-	}
 	b.holders--
-	if b.holders == 0 && b.gen.Load() != gen {
-		b.retire(gen)
+	if b.holders == 0 && b.gen.Load() != u.region.gen {
+		b.retire(u.region.gen)
+	}
+	if u.region, u.only, u.revoker = (Local{}), nil, nil; u.more != nil {
+		u.more.runs = u.more.runs[:0]
 	}
 	b.mu.Unlock()
 }
