@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/verbena-rdma/verbena/internal/fifo"
 	"github.com/verbena-rdma/verbena/rdma"
 )
 
@@ -36,8 +37,7 @@ type Future struct {
 	group    *Group
 	mu       *sync.Mutex
 	request  Request
-	waiter   *Signal
-	others   map[*Signal]struct{}
+	waiting  fifo.List[futureWaiter]
 	done     chan struct{}
 }
 
@@ -80,21 +80,22 @@ func (f *Future) Resolve(bytes int, err error) {
 	}
 	f.bytes, f.err, f.request = bytes, err, nil
 	f.resolved.Store(true)
-	if f.waiter != nil {
-		f.group.Fire(f.waiter)
+	for w := f.waiting.Front(); w != nil; w = f.waiting.Front() {
+		w.place.Leave() // first, since once it is fired it may serve another future
+		f.group.Fire(&w.signal)
 	}
-	if len(f.others) > 0 { // even an empty range over a map costs a call
-		for s := range f.others {
-			f.group.Fire(s)
-		}
-	}
-	f.waiter, f.others = nil, nil
 	if f.done != nil {
 		close(f.done)
 	}
 }
 
-var signals = sync.Pool{New: func() any { return new(Signal) }}
+// futureWaiter is a call of Wait.
+type futureWaiter struct {
+	signal Signal
+	place  fifo.Link[futureWaiter]
+}
+
+var futureWaiters = sync.Pool{New: func() any { return new(futureWaiter) }}
 
 // Wait returns the outcome, or an error that matches ctx's and ErrInFlight.
 func (f *Future) Wait(ctx context.Context) (int, error) {
@@ -110,26 +111,20 @@ func (f *Future) Wait(ctx context.Context) (int, error) {
 }
 
 func (f *Future) await(ctx context.Context) error {
-	s, _ := signals.Get().(*Signal)
-	defer signals.Put(s)
-	s.Reset()
-	s.OneSided = f.oneSided
+	w, _ := futureWaiters.Get().(*futureWaiter)
+	defer futureWaiters.Put(w)
+	w.signal.Reset()
+	w.signal.OneSided = f.oneSided
 
 	f.mu.Lock()
-	switch {
-	case f.resolved.Load():
+	if f.resolved.Load() {
 		f.mu.Unlock()
 		return nil
-	case f.waiter == nil:
-		f.waiter = s
-	case f.others == nil:
-		f.others = map[*Signal]struct{}{s: {}}
-	default:
-		f.others[s] = struct{}{}
 	}
+	f.waiting.Push(&w.place, w)
 	f.mu.Unlock()
 
-	err := f.group.Wait(ctx, s)
+	err := f.group.Wait(ctx, &w.signal)
 	if err == nil {
 		return nil
 	}
@@ -138,10 +133,7 @@ func (f *Future) await(ctx context.Context) error {
 	if f.resolved.Load() {
 		return nil
 	}
-	if f.waiter == s {
-		f.waiter = nil
-	}
-	delete(f.others, s)
+	w.place.Leave()
 	if f.request != nil {
 		f.request.Abandon()
 	}

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"slices"
+
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/rdma"
 )
@@ -23,8 +25,7 @@ type queue struct {
 
 	// These belong to whoever polls.
 	batch      [pollBatch]driver.Completion
-	members    []*Member
-	vacant     []int
+	members    []*Member // nil where one has left
 	generation uint16
 }
 
@@ -52,11 +53,9 @@ func (q *queue) close() {
 
 func (q *queue) add(m *Member) {
 	q.group.Exclusively(func() {
-		index := len(q.members)
-		if n := len(q.vacant); n > 0 {
-			index, q.vacant = q.vacant[n-1], q.vacant[:n-1]
-		} else {
-			q.members = append(q.members, nil)
+		index := slices.Index(q.members, nil)
+		if index < 0 {
+			index, q.members = len(q.members), append(q.members, nil)
 		}
 		q.generation++
 		m.tag = uint64(index)<<indexShift | uint64(q.generation)<<generationShift
@@ -65,11 +64,7 @@ func (q *queue) add(m *Member) {
 }
 
 func (q *queue) remove(m *Member) {
-	q.group.Exclusively(func() {
-		index := int(m.tag >> indexShift)
-		q.members[index] = nil
-		q.vacant = append(q.vacant, index)
-	})
+	q.group.Exclusively(func() { q.members[m.tag>>indexShift] = nil })
 }
 
 // Poll gives each member its run of completions.

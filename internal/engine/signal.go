@@ -1,6 +1,10 @@
 package engine
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
+)
 
 // Where a signal's waiter is.
 const (
@@ -21,8 +25,8 @@ type Signal struct {
 	wake  chan struct{}
 
 	// Its place among the group's parked waiters.
-	ticket     uint64
-	prev, next *Signal
+	ticket uint64
+	place  fifo.Link[Signal]
 }
 
 // Reset makes s ready for a wait. Its last Fire must have been called already.

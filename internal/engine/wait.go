@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+
+	"github.com/verbena-rdma/verbena/internal/fifo"
 )
 
 // A waiter is stale once this many later waits have begun. Recent waiters are
@@ -17,10 +19,10 @@ const staleAfter = 64
 type waiters struct {
 	visits   atomic.Uint64 // waits begun
 	spinning atomic.Bool
-	newest   atomic.Uint64 // the ticket of last; 0 if nobody is parked
+	newest   atomic.Uint64 // the ticket of the last that is parked, or 0
 
 	mu          sync.Mutex
-	first, last *Signal
+	parked      fifo.List[Signal]
 	sleeping    *Signal
 	sleeperDone <-chan struct{} // of the sleeper's context, which the keeper watches for it
 }
@@ -137,10 +139,10 @@ func (g *Group) handOver() {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	switch {
+	switch last := g.parked.Back(); {
 	case g.attended():
-	case g.last != nil && g.recent(g.last.ticket):
-		g.last.poke()
+	case last != nil && g.recent(last.ticket):
+		last.poke()
 	case !g.lazy.Load():
 		g.rouse()
 	}
@@ -150,29 +152,19 @@ func (g *Group) attended() bool { return g.sleeping != nil || g.spinning.Load() 
 
 // link parks recent waiters at the end of the list, and stale ones at its start.
 func (g *Group) link(s *Signal) {
-	switch {
-	case g.last == nil:
-		g.first, g.last = s, s
-	case g.recent(s.ticket):
-		s.prev, g.last.next, g.last = g.last, s, s
-	default:
-		s.next, g.first.prev, g.first = g.first, s, s
+	if g.recent(s.ticket) {
+		g.parked.Push(&s.place, s)
+	} else {
+		g.parked.PushFront(&s.place, s)
 	}
-	g.newest.Store(g.last.ticket)
+	g.newest.Store(g.parked.Back().ticket)
 }
 
 func (g *Group) unlink(s *Signal) {
-	if s.prev == nil {
-		g.first = s.next
-	} else {
-		s.prev.next = s.next
-	}
-	if s.next != nil {
-		s.next.prev = s.prev
-	} else if g.last = s.prev; g.last != nil {
-		g.newest.Store(g.last.ticket)
+	s.place.Leave()
+	if last := g.parked.Back(); last != nil {
+		g.newest.Store(last.ticket)
 	} else {
 		g.newest.Store(0)
 	}
-	s.prev, s.next = nil, nil
 }

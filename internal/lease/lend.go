@@ -42,8 +42,8 @@ type Lender struct {
 	lent      map[uint64]*Lease   // those that the peer may use
 	published int                 // how many of holding were ever lent
 	next      uint64
-	revoking  fifo.Queue[*Lease] // oldest first
-	keyWork   fifo.Queue[*Lease] // to be exposed or withdrawn
+	revoking  fifo.List[Lease] // oldest first
+	keyWork   fifo.List[Lease] // to be exposed or withdrawn
 }
 
 // Init comes first.
@@ -70,12 +70,13 @@ type Lease struct {
 	ended  *engine.Future
 
 	state     state
-	ready     *engine.Future // resolved when it leaves exposing
-	abandoned bool           // Lend did not wait for that
-	published bool           // it has been lent
-	freed     atomic.Bool    // perhaps before it was lent
-	finished  bool           // by the borrower
-	why       error          // it ends, unless it is finished: the first reason
+	place     fifo.Link[Lease] // in revoking or keyWork
+	ready     *engine.Future   // resolved when it leaves exposing
+	abandoned bool             // Lend did not wait for that
+	published bool             // it has been lent
+	freed     atomic.Bool      // perhaps before it was lent
+	finished  bool             // by the borrower
+	why       error            // it ends, unless it is finished: the first reason
 	ttl       time.Duration
 	expiry    *time.Timer
 	revokedAt time.Duration // on the host's clock
@@ -154,17 +155,17 @@ func (w *Lender) add(l *Lease) error {
 		w.holding, w.lent = map[*Lease]struct{}{}, map[uint64]*Lease{}
 	}
 	w.holding[l] = struct{}{}
-	w.keyWork.Push(l)
+	w.keyWork.Push(&l.place, l)
 	return nil
 }
 
 // HasWork reports whether Post has anything to do.
-func (w *Lender) HasWork() bool { return w.keyWork.Len() > 0 }
+func (w *Lender) HasWork() bool { return !w.keyWork.Empty() }
 
 // Post gives the rail the keys to make or destroy.
 func (w *Lender) Post() {
-	for w.keyWork.Len() > 0 && w.host.Running() {
-		l, outcome := *w.keyWork.At(0), rail.Finished
+	for w.HasWork() && w.host.Running() {
+		l, outcome := w.keyWork.Front(), rail.Finished
 		if l.op.Size > 0 {
 			outcome = w.host.Post(&l.op)
 		}
@@ -172,7 +173,7 @@ func (w *Lender) Post() {
 			return
 		}
 		if outcome != rail.Partly {
-			w.keyWork.Drop()
+			l.place.Leave()
 		}
 		if outcome == rail.Finished {
 			l.keyDone(&l.op)
@@ -281,17 +282,17 @@ func (l *Lease) Freed() {
 func (l *Lease) revoke(why error) {
 	if w := l.of; l.state == lent && w.host.Running() {
 		l.state, l.why, l.revokedAt = revoking, cmp.Or(w.host.Refusal(), why), w.host.Age()
-		w.revoking.Push(l)
+		w.revoking.Push(&l.place, l)
 		w.host.Tell(wire.Frame{Kind: wire.Revoke, ID: l.token.Lease})
 	}
 }
 
 // Revoking returns when the oldest revocation began that the peer has not answered, if there is one.
 func (w *Lender) Revoking() (since time.Duration, ok bool) {
-	if w.revoking.Len() == 0 {
+	if w.revoking.Empty() {
 		return 0, false
 	}
-	return (*w.revoking.At(0)).revokedAt, true
+	return w.revoking.Front().revokedAt, true
 }
 
 // ReleasedArrived reports whether it answers a revocation.
@@ -300,7 +301,7 @@ func (w *Lender) ReleasedArrived(number uint64, why wire.Verdict) (awaited bool)
 	if l == nil {
 		return false
 	}
-	awaited = l.state == revoking
+	awaited = l.place.Leave()
 	delete(w.lent, number)
 	if l.finished = why&wire.Finished != 0; why&wire.Failed != 0 {
 		l.why = cmp.Or(l.why, w.host.Refusal(), errFailedThere) // this side's Close fails the requests that wait
@@ -311,15 +312,12 @@ func (w *Lender) ReleasedArrived(number uint64, why wire.Verdict) (awaited bool)
 		l.remote.released(l, why)
 	}
 	l.withdraw()
-	for w.revoking.Len() > 0 && (*w.revoking.At(0)).state != revoking {
-		w.revoking.Drop()
-	}
 	return awaited
 }
 
 func (l *Lease) withdraw() {
 	l.state, l.op.Kind = withdrawing, rail.Withdraw
-	l.of.keyWork.Push(l)
+	l.of.keyWork.Push(&l.place, l)
 }
 
 // end gives the memory back. The lease's key is gone.
@@ -364,7 +362,8 @@ func (w *Lender) DestroyKeys() {
 func (w *Lender) End() {
 	for l := range w.holding {
 		l.why = cmp.Or(l.why, w.host.Refusal())
+		l.place.Leave()
 		l.end()
 	}
-	w.holding, w.lent, w.revoking, w.keyWork = nil, nil, fifo.Queue[*Lease]{}, fifo.Queue[*Lease]{}
+	w.holding, w.lent = nil, nil
 }
