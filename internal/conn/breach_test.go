@@ -252,3 +252,20 @@ func FuzzFrames(f *testing.F) {
 		}
 	})
 }
+
+// Whichever answer is the one too many, the connection ends once.
+func TestUnreadAnswersLoseAPeerWhileItCloses(t *testing.T) {
+	for excess := range 3 {
+		m := newMock(t, newEnv(t, time.Hour))
+		m.conn.life.beginClose()
+		m.expect(wire.Close)
+		m.locked(func() { m.full = true })
+		m.send(wire.Frame{Kind: wire.CloseAck})
+		m.sendMany(maxControlBacklog+excess-1, func(i uint64) wire.Frame { return wire.Frame{Kind: wire.Revoke, ID: i} })
+		m.send(closeFrame)
+		<-m.conn.Done()
+		if loss := m.conn.life.loss; errors.Is(loss, rail.ErrBreach) != (excess > 0) {
+			t.Errorf("with %d answers too many, its loss is %v", excess, loss)
+		}
+	}
+}

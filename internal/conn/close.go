@@ -171,7 +171,7 @@ func (l *life) advanceClose() {
 		l.ackSent = true
 		c.line.tell(wire.Frame{Kind: wire.CloseAck})
 	}
-	if l.ackSent && l.closeAcked && !c.terms.Dialer {
+	if l.ackSent && l.closeAcked && !c.terms.Dialer && l.running() { // a frame above may have been one too many
 		l.end(nil)
 	}
 }
