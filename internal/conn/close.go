@@ -197,7 +197,7 @@ func (l *life) end(loss error) {
 // teardown closes the rail, and only then lets go of any memory.
 func (l *life) teardown() {
 	c := l.c
-	stopWatching(&c.pulse)
+	stopWatching(c)
 	c.mu.Lock()
 	r := c.line.rail
 	c.mu.Unlock()

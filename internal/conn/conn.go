@@ -104,7 +104,7 @@ func (e *Env) Start(r rail.Rail, t Terms) (*Conn, error) {
 	if t.Fallback != nil {
 		c.counters.Fallbacks++
 	}
-	startWatching(&c.pulse)
+	startWatching(c)
 	if t.Socket != nil {
 		c.life.helpers.Go(c.watchSocket)
 	}

@@ -16,9 +16,9 @@ func (c *Conn) Wrap(wrap func(rail.Rail) rail.Rail) {
 
 // LocalPeer returns the other end of c if that is in this process and has not ended, and otherwise nil.
 func (c *Conn) LocalPeer() *Conn {
-	for _, p := range watched() {
-		if t := &p.c.terms; t.ID == c.terms.PeerID && t.PeerID == c.terms.ID {
-			return p.c
+	for other := range watched {
+		if other.terms.ID == c.terms.PeerID && other.terms.PeerID == c.terms.ID {
+			return other
 		}
 	}
 	return nil

@@ -40,9 +40,8 @@ type pulse struct {
 
 	slowArrivals
 	keepAlive keepAlive
-
-	bucket, place int // in the watchdog, under its lock; place counts from 1
-	ticking       atomic.Bool
+	bucket    *bucket // of the watchdog
+	ticking   atomic.Bool
 }
 
 // noteWork excuses the peer's delay so far.

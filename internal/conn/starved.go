@@ -85,13 +85,9 @@ func (p *pulse) announceGrace(need time.Duration) {
 // the rest of the run queue, so one does the work of all. If a write blocks, the
 // next tick starts another.
 func standInForWriters() {
-	for i := range tickBuckets {
-		if conns := watchdog.buckets[i].published.Load(); conns != nil {
-			for _, p := range *conns {
-				if standIn := p.c.caps.StandIn; standIn != nil {
-					standIn()
-				}
-			}
+	for c := range watched {
+		if standIn := c.caps.StandIn; standIn != nil {
+			standIn()
 		}
 	}
 }

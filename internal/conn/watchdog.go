@@ -2,7 +2,6 @@ package conn
 
 import (
 	"math/bits"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,8 +18,6 @@ const (
 	// timer pushes it to the back of a queue that can be seconds long. Then the
 	// next tick goes to one of the others, and there is one for every tick of a timeout.
 	watchdogGoroutines = 2 * ticksPerTimeout
-
-	eagerCopy = 64
 )
 
 // watchdog ticks every connection of the process. Runtimes share it because
@@ -33,51 +30,49 @@ var watchdog struct {
 	quit    chan struct{}
 }
 
-// bucket is the connections that share a tick period.
+// bucket is the connections that share a tick period. A tick waits for no lock to find
+// them, as a holder that was preempted would stop every heartbeat.
 type bucket struct {
-	conns     []*pulse // under the watchdog's lock
-	published atomic.Pointer[[]*pulse]
-	changed   atomic.Bool  // since it was published
-	last      atomic.Int64 // the uptime of its last tick
+	conns sync.Map     // its keys are *Conn
+	count atomic.Int64 // changed under the watchdog's lock
+	last  atomic.Int64 // the uptime of its last tick
+}
+
+func (b *bucket) all(yield func(*Conn) bool) {
+	b.conns.Range(func(c, _ any) bool { return yield(c.(*Conn)) })
 }
 
 func bucketPeriod(b int) time.Duration { return time.Millisecond << b }
 
-func startWatching(p *pulse) {
-	w := &watchdog
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	p.bucket = min(max(bits.Len64(uint64(p.c.terms.Pace/ticksPerTimeout/time.Millisecond))-1, 0), tickBuckets-1)
-	b := &w.buckets[p.bucket]
-	if len(b.conns) == 0 {
-		b.last.Store(int64(engine.Uptime()))
-	}
-	b.conns = append(b.conns, p)
-	p.place = len(b.conns)
-	b.change()
-}
-
-func stopWatching(p *pulse) {
-	w := &watchdog
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if p.place == 0 {
-		return
-	}
-	b := &w.buckets[p.bucket]
-	last := len(b.conns) - 1
-	b.conns[p.place-1], b.conns[last].place = b.conns[last], p.place
-	b.conns[last], b.conns, p.place = nil, b.conns[:last], 0
-	b.change()
-}
-
-func watched() (all []*pulse) {
+func startWatching(c *Conn) {
 	watchdog.mu.Lock()
 	defer watchdog.mu.Unlock()
-	for i := range tickBuckets {
-		all = append(all, watchdog.buckets[i].conns...)
+	b := &watchdog.buckets[min(max(bits.Len64(uint64(c.terms.Pace/ticksPerTimeout/time.Millisecond))-1, 0), tickBuckets-1)]
+	if c.pulse.bucket = b; b.count.Load() == 0 {
+		b.last.Store(int64(engine.Uptime()))
 	}
-	return all
+	b.conns.Store(c, nil)
+	b.count.Add(1)
+	retime()
+}
+
+func stopWatching(c *Conn) {
+	watchdog.mu.Lock()
+	defer watchdog.mu.Unlock()
+	c.pulse.bucket.conns.Delete(c)
+	c.pulse.bucket.count.Add(-1)
+	retime()
+}
+
+// watched yields the connections of the process that have not ended.
+func watched(yield func(*Conn) bool) {
+	for i := range tickBuckets {
+		for c := range watchdog.buckets[i].all {
+			if !yield(c) {
+				return
+			}
+		}
+	}
 }
 
 // retime runs the ticker at the shortest period in use, and not at all for no connection.
@@ -85,7 +80,7 @@ func retime() {
 	w := &watchdog
 	var period time.Duration
 	for i := tickBuckets - 1; i >= 0; i-- {
-		if len(w.buckets[i].conns) > 0 {
+		if w.buckets[i].count.Load() > 0 {
 			period = bucketPeriod(i)
 		}
 	}
@@ -115,12 +110,13 @@ func watch(ticks <-chan time.Time, quit <-chan struct{}) {
 		shortest := time.Duration(watchdog.period.Load())
 		writersLag := false
 		for i := range tickBuckets {
-			period := bucketPeriod(i)
-			due, elapsed := watchdog.buckets[i].takeDue(period, shortest)
-			for _, p := range due {
-				grace := graceNeeded(p.c.terms.Pace, period)
-				p.tick(elapsed, period, grace)
-				writersLag = writersLag || grace > 0 && p.c.caps.StandIn != nil
+			b, period := &watchdog.buckets[i], bucketPeriod(i)
+			if elapsed, due := b.takeTick(period, shortest); due {
+				for c := range b.all {
+					grace := graceNeeded(c.terms.Pace, period)
+					c.pulse.tick(elapsed, period, grace)
+					writersLag = writersLag || grace > 0 && c.caps.StandIn != nil
+				}
 			}
 		}
 		if writersLag {
@@ -130,40 +126,12 @@ func watch(ticks <-chan time.Time, quit <-chan struct{}) {
 	}
 }
 
-// takeDue returns the bucket's connections if its period is over. It waits for
-// no lock, as a holder that was preempted would stop every heartbeat.
-func (b *bucket) takeDue(period, shortest time.Duration) ([]*pulse, time.Duration) {
-	if b.changed.Load() && watchdog.mu.TryLock() {
-		b.publish()
-		watchdog.mu.Unlock()
-	}
-	conns := b.published.Load()
-	if conns == nil {
-		return nil, 0
+// takeTick reports whether the bucket's period is over, and the tick is the caller's to run.
+func (b *bucket) takeTick(period, shortest time.Duration) (elapsed time.Duration, due bool) {
+	if b.count.Load() == 0 {
+		return 0, false
 	}
 	last, now := b.last.Load(), engine.Uptime()
-	elapsed := now - time.Duration(last)
-	if elapsed < period-shortest/2 || !b.last.CompareAndSwap(last, int64(now)) {
-		return nil, 0
-	}
-	return *conns, min(elapsed, 2*period)
-}
-
-func (b *bucket) publish() {
-	b.changed.Store(false)
-	if conns := slices.Clone(b.conns); len(conns) > 0 {
-		b.published.Store(&conns)
-	} else {
-		b.published.Store(nil)
-	}
-}
-
-// change leaves the copying of a long list to the next tick.
-func (b *bucket) change() {
-	if len(b.conns) <= eagerCopy {
-		b.publish()
-	} else {
-		b.changed.Store(true)
-	}
-	retime()
+	elapsed = now - time.Duration(last)
+	return min(elapsed, 2*period), elapsed >= period-shortest/2 && b.last.CompareAndSwap(last, int64(now))
 }
