@@ -1,6 +1,7 @@
 package multi
 
 import (
+	"bufio"
 	"errors"
 	"net"
 	"slices"
@@ -73,7 +74,7 @@ func New(cfg Config) *Rail {
 		Mutex: c.Mutex, Group: c.Group, Device: c.Device, MaxFrame: min(c.MaxFrame, mostKept/4), Eager: c.Eager,
 		Atomics: c.Atomics, OneSided: c.OneSided, Domain: c.Domain,
 	}}
-	r.side.Conn, r.side.r = cfg.Socket, r
+	r.side = side{Conn: cfg.Socket, r: r, in: bufio.NewReaderSize(cfg.Socket, recordSize)}
 	r.setSource(cfg.Source)
 	s := r.slots[cfg.Pair]
 	s.mine, s.theirs = standing{epoch: 1, stage: working}, standing{epoch: 1, stage: working}

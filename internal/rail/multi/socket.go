@@ -1,7 +1,7 @@
 package multi
 
 import (
-	"bytes"
+	"bufio"
 	"errors"
 	"io"
 	"math/bits"
@@ -23,7 +23,7 @@ type side struct {
 	writing bool
 	writeMu sync.Mutex
 
-	unread []byte // belongs to the reader
+	in *bufio.Reader // belongs to the reader
 }
 
 // Socket returns the socket without the records. They are taken in only while somebody reads it, which must
@@ -36,24 +36,15 @@ func (s *side) Write(p []byte) (int, error) {
 	return s.Conn.Write(p)
 }
 
+// Read gives one byte at a time, since a record may follow any.
 func (s *side) Read(p []byte) (int, error) {
 	for {
-		n := copy(p, s.unread)
-		if n == 0 {
-			var err error
-			if n, err = s.Conn.Read(p); n == 0 {
-				return 0, err
-			}
-			if bytes.IndexByte(p[:n], recordMark) < 0 {
-				return n, err
-			}
-			s.unread = bytes.Clone(p[:n])
+		next, err := s.in.Peek(1)
+		if err != nil {
+			return 0, err
 		}
-		if mark := bytes.IndexByte(p[:n], recordMark); mark >= 0 {
-			n = mark
-		}
-		if s.unread = s.unread[n:]; n > 0 {
-			return n, nil
+		if next[0] != recordMark {
+			return s.in.Read(p[:min(len(p), 1)])
 		}
 		if err := s.takeRecord(); err != nil {
 			return 0, err
@@ -61,23 +52,17 @@ func (s *side) Read(p []byte) (int, error) {
 	}
 }
 
-func (s *side) take(n int) ([]byte, error) {
-	b := make([]byte, n)
-	had := copy(b, s.unread)
-	s.unread = s.unread[had:]
-	_, err := io.ReadFull(s.Conn, b[had:])
-	return b, err
-}
-
 func (s *side) takeRecord() error {
-	b, err := s.take(1 + 2)
-	if err != nil {
+	var head [1 + 2]byte
+	if _, err := io.ReadFull(s.in, head[:]); err != nil {
 		return err
 	}
-	if le.Uint16(b[1:]) > maxRecord {
+	size := le.Uint16(head[1:])
+	if size > maxRecord {
 		return rail.Breach(errors.New("a record about its rails is too long"))
 	}
-	if b, err = s.take(int(le.Uint16(b[1:]))); err != nil {
+	b := make([]byte, size)
+	if _, err := io.ReadFull(s.in, b); err != nil {
 		return err
 	}
 	r := s.r
