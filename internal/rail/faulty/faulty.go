@@ -17,8 +17,8 @@ var errCut = errors.New("the link was cut")
 // Rail passes everything on until it is told otherwise. Hold, its release, Cut and
 // FailNext are called without the mutex, and do nothing after Close.
 type Rail struct {
-	inner rail.Rail
-	caps  rail.Caps
+	inner
+	caps rail.Caps
 
 	control sync.Mutex // orders the faults and Close, and comes before the mutex
 	closed  bool
@@ -33,6 +33,8 @@ type Rail struct {
 	lost      error                  // nothing more goes out
 	cut       bool                   // nor comes in
 }
+
+type inner = rail.Rail
 
 // item is an op, or else a frame.
 type item struct {
@@ -243,12 +245,6 @@ func (r *Rail) Start(o rail.Owner) {
 	r.owner = o
 	r.inner.Start(above{r})
 }
-
-// Flush is the inner rail's.
-func (r *Rail) Flush() { r.inner.Flush() }
-
-// Prepare is the inner rail's.
-func (r *Rail) Prepare(op *rail.Op) error { return r.inner.Prepare(op) }
 
 // Abort is the inner rail's, if that has one.
 func (r *Rail) Abort(err error) {
