@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -42,18 +43,18 @@ type Cards struct {
 
 	mu      sync.Mutex
 	closed  bool
-	devices map[string]*device
-	opening map[string]func() (*device, error) // each waits for the one open that is under way
-	retired []*device                          // failed, and no longer given to new rails
+	named   map[string]func() (*device, error) // what new rails get; each waits for the one attempt to open it
+	devices map[*device]context.CancelFunc     // all that are not released, with what ends their watchers
 	rails   map[*end]struct{}
 	load    map[portID]uint32 // how many of them each port has
 
 	enrolled map[string]bool // every device that a rail could have been given
 	sole     bool            // no other is enrolled
 
-	host    host
-	history history
-	turn    atomic.Uint32 // takes dials that begin together to different cards
+	watchers sync.WaitGroup
+	host     host
+	history  history
+	turn     atomic.Uint32 // takes dials that begin together to different cards
 }
 
 // New opens no device yet.
@@ -63,7 +64,7 @@ func New(cfg Config) *Cards {
 	}
 	c := &Cards{
 		cfg: cfg, shared: mem.NewAllocator(mem.Config{Sparse: true}), apart: mem.NewAllocator(mem.Config{Sparse: true}),
-		devices: map[string]*device{}, opening: map[string]func() (*device, error){}, rails: map[*end]struct{}{},
+		named: map[string]func() (*device, error){}, devices: map[*device]context.CancelFunc{}, rails: map[*end]struct{}{},
 		load: map[portID]uint32{}, enrolled: map[string]bool{},
 	}
 	c.turn.Store(rand.Uint32())
@@ -133,9 +134,8 @@ func (c *Cards) railsOn(d *device) []*end {
 // Close discards the paths that are left, and closes the devices.
 func (c *Cards) Close() error {
 	c.mu.Lock()
-	again := c.closed
+	again, stops := c.closed, slices.Collect(maps.Values(c.devices))
 	c.closed = true
-	devices := slices.AppendSeq(c.retired, maps.Values(c.devices))
 	c.mu.Unlock()
 	if again {
 		return nil
@@ -143,9 +143,13 @@ func (c *Cards) Close() error {
 	for _, r := range c.railsOn(nil) {
 		r.Close()
 	}
+	for _, stop := range stops {
+		stop()
+	}
+	c.watchers.Wait() // after which nothing changes c.devices
 	var errs []error
-	for _, d := range devices {
-		errs = append(errs, d.close())
+	for d := range c.devices {
+		errs = append(errs, d.release())
 	}
 	return errors.Join(append(errs, c.shared.Close(), c.apart.Close())...)
 }

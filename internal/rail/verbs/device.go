@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -18,13 +17,11 @@ import (
 // device is an open device and its shared domain.
 type device struct {
 	*rdma.Device
-	cards      *Cards
-	info       rdma.DeviceInfo
-	attr       rdma.DeviceAttr
-	pd         *rdma.PD
-	domain     *mem.Domain
-	eventsDone chan struct{}
-	stopEvents context.CancelFunc
+	cards  *Cards
+	info   rdma.DeviceInfo
+	attr   rdma.DeviceAttr
+	pd     *rdma.PD
+	domain *mem.Domain
 
 	trial trial
 	// closingWindow is held for a call that blocks its thread, so that many take only one.
@@ -35,39 +32,34 @@ type device struct {
 // meanwhile, and callers share one attempt. A failure is not remembered.
 func (c *Cards) device(name string) (*device, error) {
 	c.mu.Lock()
-	d, open, closed := c.devices[name], c.opening[name], c.closed
-	if d == nil && open == nil && !closed {
+	if c.closed {
+		c.mu.Unlock()
+		return nil, errClosed
+	}
+	open := c.named[name]
+	if open == nil {
 		open = sync.OnceValues(func() (*device, error) { return c.addDevice(name) })
-		c.opening[name] = open
+		c.named[name] = open
 	}
 	c.mu.Unlock()
-	switch {
-	case closed:
-		return nil, errClosed
-	case d != nil:
-		return d, nil
-	}
 	return open()
 }
 
 func (c *Cards) addDevice(name string) (*device, error) {
 	d, err := c.openDevice(name)
 	c.mu.Lock()
-	delete(c.opening, name)
-	closed := c.closed
-	if err == nil {
-		var ctx context.Context
-		ctx, d.stopEvents = context.WithCancel(context.Background())
-		go d.watchEvents(ctx)
-		if !closed {
-			c.devices[name] = d
-		}
+	defer c.mu.Unlock()
+	if err == nil && c.closed {
+		err = errors.Join(errClosed, d.release())
 	}
-	c.mu.Unlock()
-	if err == nil && closed {
-		return nil, errors.Join(errClosed, d.close())
+	if err != nil {
+		delete(c.named, name)
+		return nil, err
 	}
-	return d, err
+	ctx, stop := context.WithCancel(context.Background())
+	c.devices[d] = stop
+	c.watchers.Go(func() { d.watchEvents(ctx) })
+	return d, nil
 }
 
 func (c *Cards) openDevice(name string) (*device, error) {
@@ -83,13 +75,7 @@ func (c *Cards) openDevice(name string) (*device, error) {
 		_ = dev.Close()
 		return nil, err
 	}
-	return &device{Device: dev, cards: c, info: dev.Info(), attr: dev.Attr(), pd: pd, domain: mem.NewDomain(pd), eventsDone: make(chan struct{})}, nil
-}
-
-func (d *device) close() error {
-	d.stopEvents()
-	<-d.eventsDone
-	return d.release()
+	return &device{Device: dev, cards: c, info: dev.Info(), attr: dev.Attr(), pd: pd, domain: mem.NewDomain(pd)}, nil
 }
 
 func (d *device) release() error { return errors.Join(d.domain.Close(), d.pd.Close(), d.Close()) }
@@ -98,7 +84,6 @@ func (d *device) release() error { return errors.Join(d.domain.Close(), d.pd.Clo
 // goes down loses none: it may be back before their retries run out.
 func (d *device) watchEvents(ctx context.Context) {
 	const shortagePause = 50 * time.Millisecond
-	defer close(d.eventsDone)
 	for {
 		ev, err := d.NextEvent(ctx)
 		if ctx.Err() != nil {
@@ -156,10 +141,7 @@ func (d *device) retire() {
 	c := d.cards
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.devices[d.info.Name] == d && !c.closed {
-		delete(c.devices, d.info.Name)
-		c.retired = append(c.retired, d)
-	}
+	delete(c.named, d.info.Name)
 }
 
 // dispose releases a retired device once its rails are closed, so that a runtime
@@ -178,7 +160,5 @@ func (d *device) dispose(ctx context.Context) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.closed {
-		c.retired = slices.DeleteFunc(c.retired, func(r *device) bool { return r == d })
-	}
+	delete(c.devices, d)
 }
