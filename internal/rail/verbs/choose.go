@@ -109,7 +109,7 @@ func (c *Cards) survey(socket netip.Addr) (seen []sighting, err error) {
 				seen, err = append(seen, s), s.whyDown
 			}
 			if err != nil {
-				unusable = append(unusable, portError(portID{name, n}, err))
+				unusable = append(unusable, &PortError{portID{name, n}, err})
 			}
 		}
 	}
@@ -125,8 +125,6 @@ type PortError struct {
 	id    portID
 	Cause error
 }
-
-func portError(id portID, cause error) error { return &PortError{id, cause} }
 
 func (e *PortError) Error() string {
 	return fmt.Sprintf("%s port %d: %v", e.id.device, e.id.number, e.Cause)

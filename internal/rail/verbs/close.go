@@ -23,7 +23,7 @@ type closing struct {
 	once  sync.Once
 	setup sync.Mutex // held while the handshake works on the queue pairs
 	done  chan struct{}
-	cm    *cm
+	cm    cm
 
 	begun, byPeer, said bool
 	parted              engine.Signal

@@ -14,34 +14,30 @@ import (
 
 const cmSecretSize = 16
 
-// cm is a rail's use of the connection manager, which joins queue pairs on iWARP. It is nil elsewhere.
+// cm is a rail's use of the connection manager, which joins queue pairs on iWARP. It stays empty elsewhere.
 type cm struct {
-	local    netip.Addr
 	listener *rdma.CMListener
 	secret   []byte // tells the dialler's requests from a stranger's
 	conns    []*rdma.CMConn
 }
 
-// openCM has a listener wait for the dialler, and says where in its offer.
-func openCM(local netip.Addr, dialer bool, o *wire.Offer) (w *cm, err error) {
-	if w = (&cm{local: local}); dialer {
-		return w, nil
-	}
+// listen waits for the dialler, and says where in the listener's offer.
+func (w *cm) listen(local netip.Addr, o *wire.Offer) (err error) {
 	w.secret = make([]byte, cmSecretSize)
 	_, _ = rand.Read(w.secret)
 	if w.listener, err = rdma.ListenCM(netip.AddrPortFrom(local, 0)); err == nil {
 		o.CM, o.Ticket = w.listener.Addr(), w.secret
 	}
-	return w, err
+	return err
 }
 
 // join takes the dialler's out last, so that only that pair, which awaitProbes
 // can prod, may be sent to while the listener is still accepting it.
 func (p *Path) join(ctx context.Context) error {
-	r, w := p.end, p.end.closing.cm
+	r, w := p.end, &p.end.closing.cm
 	if p.dialer {
 		for _, i := range [...]int{bulk, list, twin, in, out} {
-			if err := w.dial(ctx, r.pairs[i].qp, r.caps.Device, p.peer); err != nil {
+			if err := w.dial(ctx, r.pairs[i].qp, &r.at, p.peer); err != nil {
 				return err
 			}
 		}
@@ -55,16 +51,16 @@ func (p *Path) join(ctx context.Context) error {
 	return w.listener.Close()
 }
 
-func (w *cm) dial(ctx context.Context, qp *rdma.QP, device string, peer wire.Offer) error {
+func (w *cm) dial(ctx context.Context, qp *rdma.QP, from *port, peer wire.Offer) error {
 	if !peer.CM.IsValid() || len(peer.Ticket) != cmSecretSize {
 		return errors.New("the peer's offer has no address for the connection manager")
 	}
-	conn, err := rdma.ResolveCM(ctx, w.local, peer.CM)
+	conn, err := rdma.ResolveCM(ctx, from.addr, peer.CM)
 	if err != nil {
 		return err
 	}
 	w.conns = append(w.conns, conn)
-	if conn.DeviceName() != device {
+	if conn.DeviceName() != from.device.info.Name {
 		return fmt.Errorf("the route to %v leaves by %s", peer.CM.Addr(), conn.DeviceName())
 	}
 	return conn.Connect(ctx, qp, peer.Ticket)
@@ -85,9 +81,6 @@ func (w *cm) accept(ctx context.Context, qp *rdma.QP) error {
 }
 
 func (w *cm) disconnect() {
-	if w == nil {
-		return
-	}
 	for _, conn := range w.conns {
 		_ = conn.Disconnect()
 	}
@@ -95,13 +88,8 @@ func (w *cm) disconnect() {
 
 // close follows the closing of the queue pairs.
 func (w *cm) close() {
-	if w == nil {
-		return
-	}
 	for _, conn := range w.conns {
 		_ = conn.Close()
 	}
-	if w.listener != nil {
-		_ = w.listener.Close()
-	}
+	_ = w.listener.Close()
 }

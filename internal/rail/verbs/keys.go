@@ -3,7 +3,9 @@ package verbs
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -210,12 +212,9 @@ func (r *end) invalidated(op *rail.Op) {
 }
 
 // close destroys the spare windows, and returns the keys that are left.
-func (ks *keys) close() (left []*key) {
+func (ks *keys) close() []*key {
 	ks.mu.Lock()
-	spare := ks.spare
-	for k := range ks.live {
-		left = append(left, k)
-	}
+	spare, left := ks.spare, slices.Collect(maps.Keys(ks.live))
 	ks.closed, ks.spare = true, nil
 	ks.mu.Unlock()
 	for _, w := range spare {

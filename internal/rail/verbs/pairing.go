@@ -76,7 +76,7 @@ func (p *Pairing) Open(pair int) (*Path, error) {
 	if c == nil {
 		return nil, errors.New("the peer named a pair of ports that cannot meet")
 	}
-	path, err := p.cards.openPair(p.ids[c.index[p.end]], c, p.end, p.meeting, new(sync.Mutex))
+	path, err := p.openPair(c, new(sync.Mutex))
 	if err == nil {
 		path.pairing, path.pair = p, c
 	}

@@ -83,8 +83,8 @@ func (p *Path) build(withTwin bool) (err error) {
 		}
 	}
 	o.PKeys, o.IWARP, o.ProofAddr, o.ProofKey = r.at.pkeys, r.at.device.info.IWARP, r.proof.Addr(), r.proof.RemoteKey()
-	if o.IWARP {
-		r.closing.cm, err = openCM(r.at.addr, p.dialer, o)
+	if o.IWARP && !p.dialer {
+		err = r.closing.cm.listen(r.at.addr, o)
 	}
 	return err
 }

@@ -12,9 +12,9 @@ import (
 // Source returns where the connection's further rails come from, and which of its pairs p joins.
 // It follows Prove, on a path that a Pairing opened.
 func (p *Path) Source() (src multi.Source, pair int) {
-	from := p.pairing
-	picked, stripes := rails(from.all, p.pair)
-	s := &source{cards: from.cards, meeting: from.meeting, end: from.end, ids: from.ids, picked: picked}
+	picked, stripes := rails(p.pairing.all, p.pair)
+	s := &source{Pairing: *p.pairing}
+	s.all = picked
 	for i, c := range picked {
 		const bitsPerMegabit = 1e6
 		s.pairs = append(s.pairs, multi.Pair{
@@ -25,20 +25,16 @@ func (p *Path) Source() (src multi.Source, pair int) {
 	return s, slices.Index(picked, p.pair)
 }
 
+// source is a Pairing that has kept only the pairs that were picked, in their order.
 type source struct {
-	cards   *Cards
-	meeting Meeting
-	end     int
-	ids     []portID
-	picked  []*candidate
-	pairs   []multi.Pair
+	Pairing
+	pairs []multi.Pair
 }
 
 func (s *source) Pairs() []multi.Pair { return s.pairs }
 
 func (s *source) Open(pair int, mu *sync.Mutex) (multi.Path, error) {
-	c := s.picked[pair]
-	path, err := s.cards.openPair(s.ids[c.index[s.end]], c, s.end, s.meeting, mu)
+	path, err := s.openPair(s.all[pair], mu)
 	if err != nil {
 		return nil, err
 	}
@@ -46,12 +42,13 @@ func (s *source) Open(pair int, mu *sync.Mutex) (multi.Path, error) {
 }
 
 // openPair looks at this end's port afresh, and gives its card the trial if that is due.
-func (c *Cards) openPair(id portID, pair *candidate, end int, m Meeting, mu *sync.Mutex) (*Path, error) {
-	d, err := c.device(id.device)
+func (p *Pairing) openPair(pair *candidate, mu *sync.Mutex) (*Path, error) {
+	id := p.ids[pair.index[p.end]]
+	d, err := p.cards.device(id.device)
 	if err != nil {
 		return nil, err
 	}
-	s, err := c.examine(d, id.number, ipOf(m.Local))
+	s, err := p.cards.examine(d, id.number, ipOf(p.meeting.Local))
 	switch {
 	case err != nil:
 	case s.shown.Down:
@@ -60,13 +57,13 @@ func (c *Cards) openPair(id portID, pair *candidate, end int, m Meeting, mu *syn
 		err = errors.New("its link layer has changed")
 	}
 	if err != nil {
-		return nil, portError(id, err)
+		return nil, &PortError{id, err}
 	}
-	at := s.using(addrFor(&s.shown, pair.addrs[end], pair.addrs[1-end]))
+	at := s.using(addrFor(&s.shown, pair.addrs[p.end], pair.addrs[1-p.end]))
 	if at.try(); d.lacks(transfers) {
-		return nil, portError(id, d.trial.found.Load().refusal())
+		return nil, &PortError{id, d.trial.found.Load().refusal()}
 	}
-	return at.open(mu, m.Dialer, m.Pace)
+	return at.open(mu, p.meeting.Dialer, p.meeting.Pace)
 }
 
 // addrFor finds the address that the ends agreed on. If the port has lost it, or had none, it takes the best for the peer's.
