@@ -77,7 +77,7 @@ func fakePort(state driver.PortState, layer driver.LinkLayer) driver.PortAttr {
 
 var (
 	livePort = fakePort(driver.PortActive, driver.LinkEthernet)
-	deadPort = fakePort(driver.PortDown, driver.LinkEthernet)
+	deadPort = fakePort(driver.PortState(PortDown), driver.LinkEthernet)
 )
 
 func gidOf(addr string) GID { return netip.MustParseAddr(addr).As16() }
@@ -198,7 +198,7 @@ func TestAddressHandleTakesAGIDOfThePeersKind(t *testing.T) {
 
 func TestInfiniBandOnASecondPort(t *testing.T) {
 	f := &fakeDevice{
-		ports: []driver.PortAttr{fakePort(driver.PortInit, driver.LinkInfiniBand), fakePort(driver.PortActive, driver.LinkInfiniBand)},
+		ports: []driver.PortAttr{fakePort(driver.PortState(PortInit), driver.LinkInfiniBand), fakePort(driver.PortActive, driver.LinkInfiniBand)},
 		gids:  table{1: {GID: driver.GID(gidOf("fe80::1"))}},
 	}
 	_, err := f.queuePair(QPConfig{Port: 1})

@@ -10,8 +10,8 @@ import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
-// matches checks that a type's values are the driver's, which are checked against
-// the C headers, and that each has a name of its own.
+// matches checks that a type's values are the driver's, where it names them, and that each
+// has a name of its own. Package ibv checks one or the other against the C headers.
 func matches[T interface {
 	~uint8 | ~uint32
 	fmt.Stringer
@@ -37,14 +37,14 @@ func TestConstantsAreTheDriversAndHaveNames(t *testing.T) {
 		StateSQDrained: driver.StateSQDrained, StateSQError: driver.StateSQError, StateError: driver.StateError,
 	})
 	matches(t, map[PortState]driver.PortState{
-		PortDown: driver.PortDown, PortInit: driver.PortInit, PortArmed: driver.PortArmed, PortActive: driver.PortActive,
-		PortActiveDefer: driver.PortActiveDefer,
+		PortDown: 1, PortInit: 2, PortArmed: 3, PortActive: driver.PortActive,
+		PortActiveDefer: 5,
 	})
 	matches(t, map[LinkLayer]driver.LinkLayer{
 		LinkUnspecified: driver.LinkUnspecified, LinkInfiniBand: driver.LinkInfiniBand, LinkEthernet: driver.LinkEthernet,
 	})
 	matches(t, map[GIDType]driver.GIDType{
-		GIDInfiniBand: driver.GIDInfiniBand, GIDRoCEv1: driver.GIDRoCEv1, GIDRoCEv2: driver.GIDRoCEv2,
+		GIDInfiniBand: 0, GIDRoCEv1: driver.GIDRoCEv1, GIDRoCEv2: driver.GIDRoCEv2,
 	})
 	matches(t, map[Access]driver.Access{
 		LocalWrite: driver.LocalWrite, RemoteWrite: driver.RemoteWrite, RemoteRead: driver.RemoteRead,
@@ -52,11 +52,11 @@ func TestConstantsAreTheDriversAndHaveNames(t *testing.T) {
 	})
 	matches(t, map[EventType]driver.EventType{
 		EventCQError: driver.EventCQError, EventQPFatal: driver.EventQPFatal, EventQPRequestError: driver.EventQPRequestError,
-		EventQPAccessError: driver.EventQPAccessError, EventEstablished: driver.EventEstablished,
-		EventSQDrained: driver.EventSQDrained, EventPathMigrated: driver.EventPathMigrated,
-		EventPathMigrationError: driver.EventPathMigrationError, EventDeviceFatal: driver.EventDeviceFatal,
+		EventQPAccessError: driver.EventQPAccessError, EventEstablished: 4,
+		EventSQDrained: 5, EventPathMigrated: 6,
+		EventPathMigrationError: 7, EventDeviceFatal: 8,
 		EventPortActive: driver.EventPortActive, EventPortError: driver.EventPortError, EventLIDChange: driver.EventLIDChange,
-		EventPKeyChange: driver.EventPKeyChange, EventSMChange: driver.EventSMChange, EventSRQError: driver.EventSRQError,
+		EventPKeyChange: driver.EventPKeyChange, EventSMChange: driver.EventSMChange, EventSRQError: 14,
 		EventSRQLimit: driver.EventSRQLimit, EventLastRequestReached: driver.EventLastRequestReached,
 		EventClientReregister: driver.EventClientReregister, EventGIDChange: driver.EventGIDChange,
 	})
@@ -71,13 +71,13 @@ func TestConstantsAreTheDriversAndHaveNames(t *testing.T) {
 	matches(t, map[Status]driver.Status{
 		Success: driver.Success, LocalLengthError: driver.LocalLengthError, LocalQPError: driver.LocalQPError,
 		LocalProtectionError: driver.LocalProtectionError, Flushed: driver.Flushed,
-		BindError: driver.BindError, BadResponse: driver.BadResponse, LocalAccessError: driver.LocalAccessError,
+		BindError: driver.BindError, BadResponse: 7, LocalAccessError: driver.LocalAccessError,
 		RemoteInvalidRequest: driver.RemoteInvalidRequest, RemoteAccessError: driver.RemoteAccessError,
 		RemoteOperationError: driver.RemoteOperationError, RetriesExceeded: driver.RetriesExceeded,
 		RNRRetriesExceeded: driver.RNRRetriesExceeded,
-		RemoteAborted:      driver.RemoteAborted,
-		FatalError:         driver.FatalError,
-		ResponseTimeout:    driver.ResponseTimeout, GeneralError: driver.GeneralError,
+		RemoteAborted:      16,
+		FatalError:         19,
+		ResponseTimeout:    20, GeneralError: 21,
 	})
 	matches(t, map[CompletionOp]driver.CompletionOp{
 		DidSend: driver.DidSend, DidWrite: driver.DidWrite, DidRead: driver.DidRead,
@@ -96,7 +96,7 @@ func TestText(t *testing.T) {
 		"none": Access(0).String(), "LocalWrite|RemoteRead|0x100": (LocalWrite | RemoteRead | 0x100).String(),
 		"WithImm|WithInvalidate": (WithImm | WithInvalidate).String(),
 		"Status(200)":            Status(200).String(), "PortState(0)": PortState(0).String(), "RTS": StateRTS.String(),
-		"invalid EE context state":            Status(driver.InvalidEECState).String(),
+		"invalid EE context state":            Status(18).String(),
 		"port error: port 2":                  Event{Type: EventPortError, Port: 2}.String(),
 		"request 1 on QP 2: receive, 3 bytes": Completion{ID: 1, QPN: 2, Op: DidRecv, Bytes: 3}.String(),
 		"request 1 on QP 2: flushed":          Completion{ID: 1, QPN: 2, Status: Flushed}.String(),

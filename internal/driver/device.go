@@ -33,14 +33,8 @@ type DeviceAttr struct {
 // PortState is ibv_port_state.
 type PortState uint8
 
-// The states of a port.
-const (
-	PortDown PortState = iota + 1
-	PortInit
-	PortArmed
-	PortActive
-	PortActiveDefer
-)
+// PortActive is the state that carries traffic.
+const PortActive PortState = 4
 
 // LinkLayer is what a port is plugged into.
 type LinkLayer uint8
@@ -69,10 +63,9 @@ type GID [16]byte
 // GIDType is ibv_gid_type.
 type GIDType uint8
 
-// The kinds of GID.
+// The kinds of GID on Ethernet. InfiniBand's is 0.
 const (
-	GIDInfiniBand GIDType = iota
-	GIDRoCEv1
+	GIDRoCEv1 GIDType = iota + 1
 	GIDRoCEv2
 )
 
@@ -100,27 +93,21 @@ const (
 // EventType is ibv_event_type.
 type EventType uint8
 
-// The asynchronous events.
+// The events that a driver raises or looks into.
 const (
-	EventCQError EventType = iota
-	EventQPFatal
-	EventQPRequestError
-	EventQPAccessError
-	EventEstablished
-	EventSQDrained
-	EventPathMigrated
-	EventPathMigrationError
-	EventDeviceFatal
-	EventPortActive
-	EventPortError
-	EventLIDChange
-	EventPKeyChange
-	EventSMChange
-	EventSRQError
-	EventSRQLimit
-	EventLastRequestReached
-	EventClientReregister
-	EventGIDChange
+	EventCQError            EventType = 0
+	EventQPFatal            EventType = 1
+	EventQPRequestError     EventType = 2
+	EventQPAccessError      EventType = 3
+	EventPortActive         EventType = 9
+	EventPortError          EventType = 10
+	EventLIDChange          EventType = 11
+	EventPKeyChange         EventType = 12
+	EventSMChange           EventType = 13
+	EventSRQLimit           EventType = 15
+	EventLastRequestReached EventType = 16
+	EventClientReregister   EventType = 17
+	EventGIDChange          EventType = 18
 )
 
 // Event is an asynchronous event. At most one of its subjects is set.

@@ -1,8 +1,9 @@
 // Package driver is the small interface between package rdma and the two kinds
 // of device: the kernel's, through rdma-core, and the software one.
 //
-// It has the shape of verbs and uses its numbers. A failed call returns an
-// error that is, or wraps, the errno that libibverbs would give.
+// It has the shape of verbs and uses its numbers, of which package rdma names
+// the rest. A failed call returns an error that is, or wraps, the errno that
+// libibverbs would give.
 //
 // The caller keeps these rules, so that a driver needs no lock for them:
 // children are closed before their parents; nothing is used during or after its

@@ -78,30 +78,22 @@ type RecvRequest struct {
 // Status is ibv_wc_status.
 type Status uint8
 
-// How a request ended.
+// The ends that soft0 gives a request. A card has more.
 const (
 	Success Status = iota
 	LocalLengthError
 	LocalQPError
-	LocalEECError
+	_
 	LocalProtectionError
 	Flushed
 	BindError
-	BadResponse
+	_
 	LocalAccessError
 	RemoteInvalidRequest
 	RemoteAccessError
 	RemoteOperationError
 	RetriesExceeded
 	RNRRetriesExceeded
-	LocalRDDViolation
-	RemoteInvalidRDRequest
-	RemoteAborted
-	InvalidEECNumber
-	InvalidEECState
-	FatalError
-	ResponseTimeout
-	GeneralError
 )
 
 // CompletionOp is ibv_wc_opcode.

@@ -91,8 +91,8 @@ func (m mirror) claims() []string {
 	return claims
 }
 
-// values claims that each of the space-separated C names, after its prefix, has the next Go value.
-func values[T ~uint8 | ~uint32 | ~int32 | ~int](prefix, names string, want ...T) []string {
+// Values claims that each of the space-separated C names, after its prefix, has the next Go value.
+func Values[T ~uint8 | ~uint32 | ~int32 | ~int](prefix, names string, want ...T) []string {
 	fields := strings.Fields(names)
 	claims := []string{fmt.Sprintf("%d == %d /* names after %s */", len(fields), len(want), prefix)}
 	for i, name := range fields[:min(len(fields), len(want))] {
@@ -102,58 +102,41 @@ func values[T ~uint8 | ~uint32 | ~int32 | ~int](prefix, names string, want ...T)
 }
 
 var constants = [][]string{
-	values("IBV_", "TRANSPORT_IB QPF_GRH_REQUIRED", transportIB, portNeedsGRH),
-	values("IBV_", "TRANSPORT_IWARP FORK_UNNEEDED ATOMIC_NONE MW_TYPE_2 DEVICE_MEM_WINDOW_TYPE_2A DEVICE_MEM_WINDOW_TYPE_2B SRQ_LIMIT",
+	Values("IBV_", "TRANSPORT_IB QPF_GRH_REQUIRED", transportIB, portNeedsGRH),
+	Values("IBV_", "TRANSPORT_IWARP FORK_UNNEEDED ATOMIC_NONE MW_TYPE_2 DEVICE_MEM_WINDOW_TYPE_2A DEVICE_MEM_WINDOW_TYPE_2B SRQ_LIMIT",
 		transportIWARP, forkUnneeded, atomicNone, windowType2, capWindow2A, capWindow2B, srqAttrLimit),
-	values("IBV_MTU_", "256 256 512 1024 2048 4096", mtu256, mtuCode(256), mtuCode(512), mtuCode(1024), mtuCode(2048), mtuCode(4096)),
-	values("IBV_QPT_", "RC UC UD DRIVER", qpTypeRC, qpTypeUC, qpTypeUD, qpTypeDriver),
-	values("IBV_QP_INIT_ATTR_", "PD SEND_OPS_FLAGS", initAttrPD, initAttrSendOps),
-	values("MLX5DV_", "QP_INIT_ATTR_MASK_QP_CREATE_FLAGS QP_CREATE_DISABLE_SCATTER_TO_CQE QP_INIT_ATTR_MASK_DC DCTYPE_DCT DCTYPE_DCI",
+	Values("IBV_MTU_", "256 256 512 1024 2048 4096", mtu256, mtuCode(256), mtuCode(512), mtuCode(1024), mtuCode(2048), mtuCode(4096)),
+	Values("IBV_QPT_", "RC UC UD DRIVER", qpTypeRC, qpTypeUC, qpTypeUD, qpTypeDriver),
+	Values("IBV_QP_INIT_ATTR_", "PD SEND_OPS_FLAGS", initAttrPD, initAttrSendOps),
+	Values("MLX5DV_", "QP_INIT_ATTR_MASK_QP_CREATE_FLAGS QP_CREATE_DISABLE_SCATTER_TO_CQE QP_INIT_ATTR_MASK_DC DCTYPE_DCT DCTYPE_DCI",
 		dvAttrFlags, dvNoScatter, dvAttrDC, dcTypeTarget, dcTypeInitiator),
-	values("IBV_QP_EX_WITH_", "RDMA_WRITE|IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM|IBV_QP_EX_WITH_SEND|"+
+	Values("IBV_QP_EX_WITH_", "RDMA_WRITE|IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM|IBV_QP_EX_WITH_SEND|"+
 		"IBV_QP_EX_WITH_SEND_WITH_IMM|IBV_QP_EX_WITH_RDMA_READ ATOMIC_CMP_AND_SWP|IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD",
 		sendOpsPlain, sendOpsAtomic),
-	values("RDMA_", "PS_TCP OPTION_ID OPTION_ID_TOS OPTION_ID_REUSEADDR", portSpaceTCP, optionID, optionTOS, optionReuseAddr),
-	values("RDMA_CM_EVENT_", "ADDR_RESOLVED ADDR_ERROR ROUTE_RESOLVED ROUTE_ERROR CONNECT_REQUEST CONNECT_RESPONSE "+
+	Values("RDMA_", "PS_TCP OPTION_ID OPTION_ID_TOS OPTION_ID_REUSEADDR", portSpaceTCP, optionID, optionTOS, optionReuseAddr),
+	Values("RDMA_CM_EVENT_", "ADDR_RESOLVED ADDR_ERROR ROUTE_RESOLVED ROUTE_ERROR CONNECT_REQUEST CONNECT_RESPONSE "+
 		"CONNECT_ERROR UNREACHABLE REJECTED ESTABLISHED DISCONNECTED DEVICE_REMOVAL",
 		CMAddrResolved, CMAddrError, CMRouteResolved, CMRouteError, CMRequest, CMResponse,
 		CMConnectError, CMUnreachable, CMRejected, CMEstablished, CMDisconnected, CMDeviceRemoved),
-	values("IBV_PORT_", "DOWN INIT ARMED ACTIVE ACTIVE_DEFER",
-		driver.PortDown, driver.PortInit, driver.PortArmed, driver.PortActive, driver.PortActiveDefer),
-	values("IBV_LINK_LAYER_", "UNSPECIFIED INFINIBAND ETHERNET", driver.LinkUnspecified, driver.LinkInfiniBand, driver.LinkEthernet),
-	values("IBV_GID_TYPE_", "IB ROCE_V1 ROCE_V2", driver.GIDInfiniBand, driver.GIDRoCEv1, driver.GIDRoCEv2),
-	values("IBV_ACCESS_", "LOCAL_WRITE REMOTE_WRITE REMOTE_READ REMOTE_ATOMIC MW_BIND RELAXED_ORDERING",
+	Values("IBV_LINK_LAYER_", "UNSPECIFIED INFINIBAND ETHERNET", driver.LinkUnspecified, driver.LinkInfiniBand, driver.LinkEthernet),
+	Values("IBV_ACCESS_", "LOCAL_WRITE REMOTE_WRITE REMOTE_READ REMOTE_ATOMIC MW_BIND RELAXED_ORDERING",
 		driver.LocalWrite, driver.RemoteWrite, driver.RemoteRead, driver.RemoteAtomic, driver.WindowBind, driver.RelaxedOrdering),
-	values("IBV_EVENT_", "CQ_ERR QP_FATAL QP_REQ_ERR QP_ACCESS_ERR COMM_EST SQ_DRAINED PATH_MIG PATH_MIG_ERR DEVICE_FATAL "+
-		"PORT_ACTIVE PORT_ERR LID_CHANGE PKEY_CHANGE SM_CHANGE SRQ_ERR SRQ_LIMIT_REACHED QP_LAST_WQE_REACHED CLIENT_REREGISTER GID_CHANGE",
-		driver.EventCQError, driver.EventQPFatal, driver.EventQPRequestError, driver.EventQPAccessError, driver.EventEstablished,
-		driver.EventSQDrained, driver.EventPathMigrated, driver.EventPathMigrationError, driver.EventDeviceFatal,
-		driver.EventPortActive, driver.EventPortError, driver.EventLIDChange, driver.EventPKeyChange, driver.EventSMChange,
-		driver.EventSRQError, driver.EventSRQLimit, driver.EventLastRequestReached, driver.EventClientReregister, driver.EventGIDChange),
-	values("IBV_QPS_", "RESET INIT RTR RTS SQD SQE ERR",
+	Values("IBV_QPS_", "RESET INIT RTR RTS SQD SQE ERR",
 		driver.StateReset, driver.StateInit, driver.StateRTR, driver.StateRTS, driver.StateSQDrained, driver.StateSQError, driver.StateError),
-	values("IBV_QP_", "STATE ACCESS_FLAGS PKEY_INDEX PORT QKEY AV PATH_MTU TIMEOUT RETRY_CNT RNR_RETRY RQ_PSN "+
+	Values("IBV_QP_", "STATE ACCESS_FLAGS PKEY_INDEX PORT QKEY AV PATH_MTU TIMEOUT RETRY_CNT RNR_RETRY RQ_PSN "+
 		"MAX_QP_RD_ATOMIC MIN_RNR_TIMER SQ_PSN MAX_DEST_RD_ATOMIC DEST_QPN",
 		driver.AttrState, driver.AttrAccess, driver.AttrPKeyIndex, driver.AttrPort, driver.AttrQKey, driver.AttrPath, driver.AttrMTU,
 		driver.AttrTimeout, driver.AttrRetries, driver.AttrRNRRetries, driver.AttrRecvPSN, driver.AttrMaxReadsIssued,
 		driver.AttrMinRNRTimer, driver.AttrSendPSN, driver.AttrMaxReadsServed, driver.AttrDestQPN),
-	values("IBV_WR_", "RDMA_WRITE RDMA_WRITE_WITH_IMM SEND SEND_WITH_IMM RDMA_READ ATOMIC_CMP_AND_SWP ATOMIC_FETCH_AND_ADD "+
+	Values("IBV_WR_", "RDMA_WRITE RDMA_WRITE_WITH_IMM SEND SEND_WITH_IMM RDMA_READ ATOMIC_CMP_AND_SWP ATOMIC_FETCH_AND_ADD "+
 		"LOCAL_INV BIND_MW SEND_WITH_INV",
 		driver.OpWrite, driver.OpWriteImm, driver.OpSend, driver.OpSendImm, driver.OpRead, driver.OpCompareAndSwap, driver.OpFetchAdd,
 		driver.OpInvalidate, driver.OpBind, driver.OpSendInvalidate),
-	values("IBV_SEND_", "FENCE SIGNALED SOLICITED INLINE", driver.Fence, driver.Signaled, driver.Solicited, driver.Inline),
-	values("IBV_WC_", "SUCCESS LOC_LEN_ERR LOC_QP_OP_ERR LOC_EEC_OP_ERR LOC_PROT_ERR WR_FLUSH_ERR MW_BIND_ERR BAD_RESP_ERR "+
-		"LOC_ACCESS_ERR REM_INV_REQ_ERR REM_ACCESS_ERR REM_OP_ERR RETRY_EXC_ERR RNR_RETRY_EXC_ERR LOC_RDD_VIOL_ERR "+
-		"REM_INV_RD_REQ_ERR REM_ABORT_ERR INV_EECN_ERR INV_EEC_STATE_ERR FATAL_ERR RESP_TIMEOUT_ERR GENERAL_ERR",
-		driver.Success, driver.LocalLengthError, driver.LocalQPError, driver.LocalEECError, driver.LocalProtectionError,
-		driver.Flushed, driver.BindError, driver.BadResponse, driver.LocalAccessError, driver.RemoteInvalidRequest,
-		driver.RemoteAccessError, driver.RemoteOperationError, driver.RetriesExceeded, driver.RNRRetriesExceeded,
-		driver.LocalRDDViolation, driver.RemoteInvalidRDRequest, driver.RemoteAborted, driver.InvalidEECNumber,
-		driver.InvalidEECState, driver.FatalError, driver.ResponseTimeout, driver.GeneralError),
-	values("IBV_WC_", "SEND RDMA_WRITE RDMA_READ COMP_SWAP FETCH_ADD BIND_MW LOCAL_INV RECV RECV_RDMA_WITH_IMM",
+	Values("IBV_SEND_", "FENCE SIGNALED SOLICITED INLINE", driver.Fence, driver.Signaled, driver.Solicited, driver.Inline),
+	Values("IBV_WC_", "SEND RDMA_WRITE RDMA_READ COMP_SWAP FETCH_ADD BIND_MW LOCAL_INV RECV RECV_RDMA_WITH_IMM",
 		driver.DidSend, driver.DidWrite, driver.DidRead, driver.DidCompareAndSwap, driver.DidFetchAdd, driver.DidBind,
 		driver.DidInvalidate, driver.DidRecv, driver.DidRecvWriteImm),
-	values("IBV_WC_", "GRH WITH_IMM WITH_INV", driver.WithGRH, driver.WithImm, driver.WithInvalidate),
+	Values("IBV_WC_", "GRH WITH_IMM WITH_INV", driver.WithGRH, driver.WithImm, driver.WithInvalidate),
 	{
 		"offsetof(struct ibv_qp_init_attr, cap) == offsetof(struct ibv_qp_init_attr_ex, cap)",
 		"offsetof(struct ibv_qp_init_attr, qp_type) == offsetof(struct ibv_qp_init_attr_ex, qp_type)",
@@ -164,8 +147,8 @@ var constants = [][]string{
 	},
 }
 
-// compile asks the C compiler whether the claims hold, and returns its complaints.
-func compile(t *testing.T, claims []string) (string, error) {
+// Compile asks the C compiler whether the claims hold, and returns its complaints.
+func Compile(t *testing.T, claims []string) (string, error) {
 	t.Helper()
 	var source strings.Builder
 	source.WriteString(`#include <stddef.h>
@@ -191,7 +174,7 @@ func TestHeaders(t *testing.T) {
 	for _, group := range constants {
 		claims = append(claims, group...)
 	}
-	if out, err := compile(t, claims); err != nil {
+	if out, err := Compile(t, claims); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	t.Logf("%d claims hold", len(claims))
@@ -202,7 +185,7 @@ func TestHeadersNoticeAMisplacedField(t *testing.T) {
 		Addr     uint64
 		Key, Len uint32
 	}
-	out, err := compile(t, whole[swapped]("struct ibv_sge").claims())
+	out, err := Compile(t, whole[swapped]("struct ibv_sge").claims())
 	if err == nil || !strings.Contains(out, "offsetof(struct ibv_sge, lkey) == 8") {
 		t.Fatalf("the compiler accepted a wrong layout: %v\n%s", err, out)
 	}

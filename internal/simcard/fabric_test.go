@@ -10,6 +10,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/simcard"
+	"github.com/verbena-rdma/verbena/rdma"
 )
 
 func TestCardReachesOnlyWhatItsPathLeadsTo(t *testing.T) {
@@ -74,7 +75,7 @@ func TestCardGoesDownAndReturns(t *testing.T) {
 		hasty, _ := pair(t, c[1], c[1])
 		c[1].Down()
 		equal(t, "the event", b.event(), driver.EventPortError)
-		equal(t, "the port", must(b.dev.Port(1)).State, driver.PortDown)
+		equal(t, "the port", must(b.dev.Port(1)).State, driver.PortState(rdma.PortDown))
 		hasty.ends("a write with few retries", hasty.on(b, driver.OpWrite, 8), driver.RetriesExceeded)
 		check(a.try(a.on(b, driver.OpWrite, 8)))
 		a.quiet()

@@ -15,6 +15,7 @@ import (
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/ibv"
 	"github.com/verbena-rdma/verbena/internal/simcard"
+	"github.com/verbena-rdma/verbena/rdma"
 )
 
 func attribute(path ...string) string {
@@ -88,7 +89,7 @@ func TestCardIsUnplugged(t *testing.T) {
 		channel := must(a.dev.NewChannel())
 		must(a.qp.PostRecv([]driver.RecvRequest{{}}))
 		c[0].Unplug()
-		equal(t, "the event", a.event(), driver.EventDeviceFatal)
+		equal(t, "the event", a.event(), driver.EventType(rdma.EventDeviceFatal))
 		gives(t, "its channel", errorOf(channel.NextEvent()), syscall.EIO)
 		gives(t, "a command", errorOf(a.dev.NewPD()), syscall.EIO)
 		equal(t, "its objects", c[0].Counts().Objects, 0)
