@@ -46,7 +46,8 @@ func (ch *channel) NextEvent() (driver.CQ, error) {
 		return nil, err
 	}
 	// Destroying the queue waits for the acknowledgement, so until then its address is its own.
-	queue := ch.dev.subject(ch.out.items[0]).CQ
+	subject, _ := ch.dev.subjects.Load(ch.out.items[0])
+	queue, _ := subject.(driver.CQ)
 	ch.frame.call(verbs.ackCQEvents, ch.out.items[0], 1)
 	return queue, nil
 }
@@ -88,7 +89,7 @@ func (d *device) NewCQ(depth int, ch driver.Channel) (driver.CQ, error) {
 		return nil, err
 	}
 	q := &cq{dev: d, addr: addr, poller: caller{stack: d.stacks.next()}}
-	d.remember(addr, driver.Event{CQ: q})
+	d.subjects.Store(addr, q)
 	return q, nil
 }
 

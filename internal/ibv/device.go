@@ -68,15 +68,16 @@ type device struct {
 
 	presence presence
 
-	mu       sync.Mutex
-	subjects map[uintptr]driver.Event // by address: an event with just its subject set
-	frame    frame
-	event    array[cAsyncEvent]
+	subjects sync.Map // from the address of each QP, CQ and SRQ to that object
+
+	mu    sync.Mutex // held while an event is read
+	frame frame
+	event array[cAsyncEvent]
 }
 
 // Open opens the named device.
 func Open(name string) (driver.Device, error) {
-	d := &device{subjects: make(map[uintptr]driver.Event), pkeys: pkeyTables{byPort: map[uint8]pkeyTable{}}}
+	d := &device{pkeys: pkeyTables{byPort: map[uint8]pkeyTable{}}}
 	err := withDevices(func(list []*cDevice) (err error) {
 		for _, c := range list {
 			if cString(c.name[:]) == name {
@@ -232,41 +233,28 @@ func (d *device) NextEvent() (driver.Event, error) {
 		return driver.Event{}, err
 	}
 	c := &d.event.items[0]
-	var e driver.Event
-	switch kind := driver.EventType(c.eventType); kind {
+	e := driver.Event{Type: driver.EventType(c.eventType)}
+	switch e.Type {
 	case driver.EventPortActive, driver.EventPortError, driver.EventLIDChange, driver.EventPKeyChange,
 		driver.EventSMChange, driver.EventClientReregister, driver.EventGIDChange:
-		e = driver.Event{Type: kind, Port: uint8(c.element)}
+		e.Port = uint8(c.element)
 		d.pkeys.forget()
 	default:
-		e = d.subjects[c.element]
-		e.Type = kind
+		subject, _ := d.subjects.Load(c.element)
+		e.QP, _ = subject.(driver.QP)
+		e.CQ, _ = subject.(driver.CQ)
+		e.SRQ, _ = subject.(driver.SRQ)
 	}
 	d.frame.call(verbs.ackAsyncEvent, d.event.address(0))
 	return e, nil
 }
 
-func (d *device) remember(addr uintptr, subject driver.Event) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.subjects[addr] = subject
-}
-
-func (d *device) subject(addr uintptr) driver.Event {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.subjects[addr]
-}
-
 // destroy forgets an object first, because its address may at once be reused.
 func (d *device) destroy(fn, addr uintptr) error {
-	d.mu.Lock()
-	subject := d.subjects[addr]
-	delete(d.subjects, addr)
-	d.mu.Unlock()
+	subject, _ := d.subjects.LoadAndDelete(addr)
 	err := destroy(fn, addr)
 	if err != nil {
-		d.remember(addr, subject)
+		d.subjects.Store(addr, subject)
 	}
 	return err
 }

@@ -9,7 +9,6 @@ import (
 	"os"
 	"runtime"
 	"sync"
-	"sync/atomic"
 
 	"github.com/ebitengine/purego"
 )
@@ -31,18 +30,14 @@ type symbol struct {
 // a library may be installed.
 func untilSuccess(try func() error) func() error {
 	var mu sync.Mutex
-	var done atomic.Bool
-	return func() error {
-		if done.Load() {
-			return nil
-		}
+	var done bool
+	return func() (err error) {
 		mu.Lock()
 		defer mu.Unlock()
-		if done.Load() {
-			return nil
+		if !done {
+			err = try()
+			done = err == nil
 		}
-		err := try()
-		done.Store(err == nil)
 		return err
 	}
 }

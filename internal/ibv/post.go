@@ -177,12 +177,8 @@ func noteBinds(posted []cSendWR) {
 	}
 }
 
-// receives is the receive side of a QP or an SRQ.
-type receives struct {
-	chain[cRecvWR]
-}
-
-func (c *receives) postAll(d *device, fn, queue uintptr, reqs []driver.RecvRequest) (int, error) {
+// postReceives serves both a QP and an SRQ.
+func (d *device) postReceives(c *chain[cRecvWR], fn, queue uintptr, reqs []driver.RecvRequest) (int, error) {
 	if len(reqs) == 0 {
 		return 0, nil
 	}

@@ -18,7 +18,7 @@ type qp struct {
 	dci      *dcInitiator // nil on other kinds
 	sends    chain[cSendWR]
 	joined   array[byte] // see joinInline
-	recvs    receives
+	recvs    chain[cRecvWR]
 }
 
 var qpTypes = [...]int32{
@@ -67,7 +67,7 @@ func (p *pd) NewQP(cfg driver.QPConfig) (driver.QP, error) {
 			return nil, errors.Join(err, q.Close())
 		}
 	}
-	p.dev.remember(q.addr, driver.Event{QP: q})
+	p.dev.subjects.Store(q.addr, q)
 	return q, nil
 }
 
@@ -120,7 +120,7 @@ func (q *qp) Query() (driver.QPAttr, error) {
 }
 
 func (q *qp) PostRecv(reqs []driver.RecvRequest) (int, error) {
-	n, err := q.recvs.postAll(q.dev, q.dev.c.ops.postRecv, q.addr, reqs)
+	n, err := q.dev.postReceives(&q.recvs, q.dev.c.ops.postRecv, q.addr, reqs)
 	if err != nil && n < len(reqs) {
 		err = q.explainRefusal(err, false)
 	}
@@ -141,7 +141,7 @@ func (q *qp) Close() error {
 type srq struct {
 	dev   *device
 	addr  uintptr
-	recvs receives
+	recvs chain[cRecvWR]
 }
 
 func (p *pd) NewSRQ(depth, maxSGE int) (driver.SRQ, error) {
@@ -151,12 +151,12 @@ func (p *pd) NewSRQ(depth, maxSGE int) (driver.SRQ, error) {
 		return nil, err
 	}
 	s := &srq{dev: p.dev, addr: addr}
-	p.dev.remember(addr, driver.Event{SRQ: s})
+	p.dev.subjects.Store(addr, s)
 	return s, nil
 }
 
 func (s *srq) PostRecv(reqs []driver.RecvRequest) (int, error) {
-	return s.recvs.postAll(s.dev, s.dev.c.ops.postSrqRecv, s.addr, reqs)
+	return s.dev.postReceives(&s.recvs, s.dev.c.ops.postSrqRecv, s.addr, reqs)
 }
 
 func (s *srq) SetLimit(n int) error {
