@@ -52,10 +52,7 @@ func newCMConn(id ibv.CMID, state cmState) (*CMConn, error) {
 // that is zero. The caller makes a queue pair on that device, and calls Connect.
 func ResolveCM(ctx context.Context, local netip.Addr, remote netip.AddrPort) (*CMConn, error) {
 	c, err := resolveCM(ctx, local, remote)
-	if err != nil {
-		return nil, &OpError{Op: "resolve " + remote.String(), Err: err}
-	}
-	return c, nil
+	return c, failure("resolve "+remote.String(), err)
 }
 
 func resolveCM(ctx context.Context, local netip.Addr, remote netip.AddrPort) (*CMConn, error) {

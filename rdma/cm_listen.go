@@ -13,11 +13,10 @@ import (
 // CMListener takes connection requests through the kernel's connection manager,
 // rdma_cm. It serves the kernel's devices, not soft0.
 type CMListener struct {
-	addr   netip.AddrPort
-	events waiter
-
-	mu sync.Mutex
-	id ibv.CMID // nil once closed
+	id      ibv.CMID
+	addr    netip.AddrPort
+	events  waiter
+	closing sync.Once
 }
 
 // ListenCM listens on an address of an RDMA device's network interface. With no
@@ -87,19 +86,9 @@ func (l *CMListener) Next(ctx context.Context) (*CMConn, error) {
 }
 
 // Close ends calls to Next, and refuses the requests that it has not returned.
-func (l *CMListener) Close() error {
-	if l.isZero() {
-		return nil
+func (l *CMListener) Close() (err error) {
+	if !l.isZero() {
+		l.closing.Do(func() { err = errors.Join(l.events.close(), l.id.Close()) })
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.id == nil {
-		return nil
-	}
-	err := l.events.close()
-	err, l.id = errors.Join(err, l.id.Close()), nil
-	if err != nil {
-		return &OpError{Op: "close listener", Err: err}
-	}
-	return nil
+	return failure("close listener", err)
 }

@@ -88,7 +88,7 @@ func (d *Device) supply(op string, child, parent *life, build func() error) erro
 	}
 	child.parents = append(child.parents, parent)
 	if err := build(); err != nil {
-		return d.fail(op, child.abandon(err))
+		return d.fail(op, errors.Join(err, child.disown()))
 	}
 	return nil
 }

@@ -25,12 +25,7 @@ type DeviceInfo struct {
 // KernelSupport returns nil if the kernel's devices can be used, and otherwise
 // the reason and its cure. It does not say whether there are any. No failure is
 // remembered, and a lack of descriptors or memory matches its errno, not ErrUnsupported.
-func KernelSupport() error {
-	if err := ibv.Load(); err != nil {
-		return &OpError{Op: "load rdma-core", Err: err}
-	}
-	return nil
-}
+func KernelSupport() error { return failure("load rdma-core", ibv.Load()) }
 
 // goos is a variable so that a test on Linux can reach the refusal of other systems.
 var goos = runtime.GOOS

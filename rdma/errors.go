@@ -63,6 +63,14 @@ var likelyCauses = map[Status]string{
 // errZero answers a call on an object that no constructor made.
 var errZero = fmt.Errorf("the object is nil or a zero value; get one from its constructor: %w", syscall.EINVAL)
 
+// failure makes err, unless it is nil, the failure of a verb that has no device yet.
+func failure(op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &OpError{Op: op, Err: err}
+}
+
 func zeroError(op string) error { return &OpError{Op: op, Err: errZero} }
 
 // explain puts a cause in front of an errno.

@@ -96,11 +96,3 @@ func (l *life) disown() error {
 	l.parents = nil
 	return err
 }
-
-// abandon gives up an object that could not be made.
-func (l *life) abandon(cause error) error {
-	if err := l.disown(); err != nil {
-		return errors.Join(cause, err)
-	}
-	return cause
-}
