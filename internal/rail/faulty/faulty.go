@@ -108,7 +108,7 @@ func (r *Rail) steer(change func()) {
 		r.caps.Pause(after)
 	}
 	if r.caps.Buffered {
-		r.inner.Flush()
+		r.Flush()
 	}
 }
 

@@ -15,8 +15,8 @@ import (
 type piece struct {
 	op      rail.Op
 	copies  []rail.Segment // the storage of op's segments, unless it shares the parent's
-	holds   []*mem.Use // for a lane in another domain; those beyond len are spare
-	claimed []uint64   // of a whole message that is arriving: the units that have a Receive
+	holds   []*mem.Use     // for a lane in another domain; those beyond len are spare
+	claimed []uint64       // of a whole message that is arriving: the units that have a Receive
 	plan    [rail.MaxPlan]byte
 	life
 }
