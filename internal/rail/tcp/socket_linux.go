@@ -20,8 +20,6 @@ const (
 	unsentLimit = 128 << 10
 	// quietBelow is the input that wakes nobody while a socket that Go's netpoller also watches is hot.
 	quietBelow = 32 << 10
-	// closePatience is how long Close waits for room for what is queued.
-	closePatience = 250 * time.Millisecond
 )
 
 type bareConn interface {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/rail/software"
@@ -18,6 +19,8 @@ const (
 	maxFrame   = software.Piece
 	// fullAt is the queued output beyond which no more is taken.
 	fullAt = 64 << 10
+	// closePatience is how long Close waits for room for what is queued.
+	closePatience = 250 * time.Millisecond
 )
 
 // A rail has a small buffer each way, which serves heartbeats without allocating: in a starved process
