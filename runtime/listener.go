@@ -41,14 +41,12 @@ func (rt *Runtime) Listen(addr string) (*Listener, error) {
 	if err != nil {
 		return nil, fmt.Errorf("verbena: %w", err)
 	}
-	return rt.serve(socket), nil
+	return rt.NewListener(socket), nil
 }
 
-// NewListener is Listen on the caller's listener, which may speak TLS. It owns l from now on.
-// Its sockets get [Verbs] on the same terms as that of [Runtime.Client].
-func (rt *Runtime) NewListener(l net.Listener) *Listener { return rt.serve(l) }
-
-func (rt *Runtime) serve(socket net.Listener) *Listener {
+// NewListener is Listen on the caller's listener, which may speak TLS. It owns socket from now on.
+// Its connections get [Verbs] on the same terms as that of [Runtime.Client].
+func (rt *Runtime) NewListener(socket net.Listener) *Listener {
 	l := &Listener{
 		rt: rt, socket: socket, stopped: make(chan struct{}),
 		ready: make(chan *conn.Conn, acceptBacklog+handshake.MaxPending),

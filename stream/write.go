@@ -7,6 +7,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/engine"
 	"github.com/verbena-rdma/verbena/runtime"
 )
 
@@ -22,13 +23,11 @@ const (
 
 var errWriteClosed = fmt.Errorf("stream: CloseWrite was called: %w", net.ErrClosed)
 
-var epoch = time.Now()
-
 type writer struct {
 	announced int // bytes of the preamble that were sent
 	direct    int // the largest message that needs no round trip
 	run       int
-	lastWrite time.Duration // since epoch
+	lastWrite time.Duration // the uptime
 	gatherer
 }
 
@@ -48,7 +47,7 @@ func (s *stream) Write(p []byte) (n int, err error) {
 }
 
 func (s *stream) write(ctx context.Context, p []byte) (written int, err error) {
-	if s.answered.Swap(false) || time.Since(epoch)-s.lastWrite > pause {
+	if s.answered.Swap(false) || engine.Uptime()-s.lastWrite > pause {
 		s.run = 0
 	}
 	send := s.sendNow
@@ -64,7 +63,7 @@ func (s *stream) write(ctx context.Context, p []byte) (written int, err error) {
 		written += n
 	}
 	s.sendRestSoon(written)
-	s.run, s.lastWrite = min(s.run+written, longRun), time.Since(epoch)
+	s.run, s.lastWrite = min(s.run+written, longRun), engine.Uptime()
 	return written, err
 }
 

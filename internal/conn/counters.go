@@ -7,7 +7,6 @@ type Counters struct {
 	Sends, Recvs, Reads, Writes, Atomics              uint64
 	BytesSent, BytesReceived, BytesRead, BytesWritten uint64
 	BytesCopied, Errors, Waits, Fallbacks, PeersLost  uint64
-	RailsLost, RailsRestored                          uint64
 }
 
 func (t *Counters) add(c *Counters) {
@@ -25,18 +24,28 @@ func (t *Counters) add(c *Counters) {
 	t.Waits += c.Waits
 	t.Fallbacks += c.Fallbacks
 	t.PeersLost += c.PeersLost
-	t.RailsLost += c.RailsLost
-	t.RailsRestored += c.RailsRestored
+}
+
+// Stats is a snapshot of some connections.
+type Stats struct {
+	Conns, Leases, InFlight  int
+	RailsLost, RailsRestored uint64
+	Counters
 }
 
 // addConn is called with c's lock held.
-func (t *Counters) addConn(c *Conn) {
-	if t.add(&c.counters); c.bundle == nil {
+func (s *Stats) addConn(c *Conn) {
+	if c.life.state < ended {
+		s.Conns++
+	}
+	s.Leases += c.lender.Count()
+	s.InFlight += c.requests.count()
+	if s.add(&c.counters); c.bundle == nil {
 		return
 	}
-	for _, s := range c.bundle.Status() {
-		t.RailsLost += s.Losses
-		t.RailsRestored += s.Returns
+	for _, r := range c.bundle.Status() {
+		s.RailsLost += r.Losses
+		s.RailsRestored += r.Returns
 	}
 }
 

@@ -29,12 +29,6 @@ const (
 	minWideMemory = 256 << 20
 )
 
-// Stats is a snapshot of a runtime's connections.
-type Stats struct {
-	Conns, Leases, InFlight int
-	Counters
-}
-
 // Env is what the connections of one runtime share.
 type Env struct {
 	cfg Config
@@ -46,7 +40,7 @@ type Env struct {
 	mu     sync.Mutex
 	closed bool
 	conns  map[*Conn]struct{}
-	past   Counters // of connections that are gone
+	past   Stats // of connections that are gone
 
 	undelivered error // the first loss of messages that no Close of a connection could report
 }
@@ -100,7 +94,7 @@ func (e *Env) noteUndelivered(err error) {
 	e.undelivered = cmp.Or(e.undelivered, err)
 }
 
-func (e *Env) snapshot() ([]*Conn, Counters) {
+func (e *Env) snapshot() ([]*Conn, Stats) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return slices.Collect(maps.Keys(e.conns)), e.past
@@ -108,30 +102,20 @@ func (e *Env) snapshot() ([]*Conn, Counters) {
 
 // Stats adds up the connections.
 func (e *Env) Stats() Stats {
-	conns, past := e.snapshot()
-	s := Stats{Counters: past}
+	conns, s := e.snapshot()
 	for _, c := range conns {
 		c.mu.Lock()
-		if c.life.state < ended {
-			s.Conns++
-		}
-		s.Leases += c.lender.Count()
-		s.InFlight += c.requests.count()
 		s.addConn(c)
 		c.mu.Unlock()
 	}
 	return s
 }
 
-// Close closes every connection, all at once.
+// Close closes every connection, all at once. It is called once.
 func (e *Env) Close() error {
 	e.mu.Lock()
-	again := e.closed
 	e.closed = true
 	e.mu.Unlock()
-	if again {
-		return nil
-	}
 	conns, _ := e.snapshot()
 	report := make([]bool, len(conns))
 	for i, c := range conns {

@@ -219,19 +219,12 @@ func (in *receiver) awaitsBytes() bool { return in.missing != nil || in.arriving
 func (in *receiver) end() (whole bool) {
 	whole = in.isWhole()
 	in.endPull(errPullBroken)
-	if gap := in.inbox.Index(func(m *message) bool { return m.pending || m.large != nil }); gap >= 0 {
-		all, housed := in.inbox, in.housed
-		in.inbox, in.housed = fifo.Queue[message]{}, min(housed, gap)
-		for i := range all.Len() {
-			if m := all.At(i); i < gap {
-				in.inbox.Push(*m)
-			} else if m.large != nil {
-				m.large.letGo()
-			}
-			if i >= gap && i < housed {
-				_ = all.At(i).region.Free()
-			}
+	gap := in.inbox.Index(func(m *message) bool { return m.pending || m.large != nil })
+	for gap >= 0 && in.inbox.Len() > gap {
+		if a := in.inbox.At(gap).large; a != nil {
+			a.letGo()
 		}
+		in.remove(gap)
 	}
 	in.missing, in.largeArrivals = nil, largeArrivals{}
 	in.narrow()
@@ -261,11 +254,11 @@ func (in *receiver) widen() {
 }
 
 func (in *receiver) narrowArrived() error {
-	err := in.c.line.arrived.Narrow()
-	if err == nil {
-		in.narrow()
+	if !in.c.line.arrived.Narrow() {
+		return errors.New("it gave back room that it did not have, or still uses")
 	}
-	return err
+	in.narrow()
+	return nil
 }
 
 func (in *receiver) narrow() {

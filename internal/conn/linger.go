@@ -17,12 +17,6 @@ const (
 	slowStandstill = 3 * time.Second
 )
 
-// slowArrivals is the notices of slow messages, in both directions.
-type slowArrivals struct {
-	awaitedSince time.Duration // the uptime of the last notice, or of the wait's start; 0 with none
-	noticesHeard uint64
-}
-
 // watchArrival follows each piece of the rail's news.
 func (p *pulse) watchArrival() {
 	if _, midway := p.c.line.rail.Heard(); !midway && !p.c.in.awaitsBytes() {

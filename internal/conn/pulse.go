@@ -38,7 +38,9 @@ type pulse struct {
 
 	grace, peerGrace time.Duration // what each side last asked for, being starved of processors
 
-	slowArrivals
+	awaitedSince time.Duration // the uptime of the last Receiving frame sent, or of the wait's start; 0 with none
+	noticesHeard uint64        // the peer's Receiving frames
+
 	keepAlive keepAlive
 	bucket    *bucket // of the watchdog
 	ticking   atomic.Bool

@@ -12,10 +12,7 @@ import (
 func (c *Conn) Report() (s Stats, final bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s = Stats{Leases: c.lender.Count(), InFlight: c.requests.count(), Counters: c.counters}
-	if c.life.state < ended {
-		s.Conns = 1
-	}
+	s.addConn(c)
 	return s, c.life.released
 }
 

@@ -34,7 +34,20 @@ type level struct {
 
 func (l *level) full() bool { return l.messages >= WindowMessages || l.bytes >= WindowBytes }
 
-func (l *level) hasRoom(size int) bool { return l.room+size <= Room+l.extraRoom }
+// HasRoom reports whether a message may be sent unasked now.
+func (l *level) HasRoom(size int) bool { return l.room+size <= Room+l.extraRoom }
+
+// Widen makes the room WideRoom, at the receiver's offer.
+func (l *level) Widen() { l.extraRoom = WideRoom - Room }
+
+// Narrow undoes that, at the sender's word. It reports false if the room is not wide, or is still needed.
+func (l *level) Narrow() bool {
+	if l.extraRoom == 0 || l.room > Room {
+		return false
+	}
+	l.extraRoom = 0
+	return true
+}
 
 func (l *level) add(size int) {
 	l.messages++
@@ -65,10 +78,7 @@ func (o *Outbound) Admit(size int) { o.add(size) }
 // Refund undoes Admit for a message of which the peer never heard.
 func (o *Outbound) Refund(size int) { o.free(wire.Returns{Messages: 1, Bytes: charge(size)}) }
 
-// HasRoom reports whether a message may be sent unasked now.
-func (o *Outbound) HasRoom(size int) bool { return o.hasRoom(size) }
-
-// Vacant is the largest that may.
+// Vacant is the largest message that may be sent unasked now.
 func (o *Outbound) Vacant() int { return Room + o.extraRoom - o.room }
 
 // IsWide reports whether the peer offers WideRoom.
@@ -89,18 +99,6 @@ func (o *Outbound) Return(r wire.Returns) error {
 	return nil
 }
 
-// Widen takes up the peer's offer of WideRoom.
-func (o *Outbound) Widen() { o.extraRoom = WideRoom - Room }
-
-// Narrow reports whether there was such an offer, which can be and now is given back.
-func (o *Outbound) Narrow() bool {
-	if o.extraRoom == 0 || o.room > Room {
-		return false
-	}
-	o.extraRoom = 0
-	return true
-}
-
 // Inbound is the peer's Outbound, as far as its frames have arrived. Its zero value is the start.
 type Inbound struct {
 	level
@@ -113,7 +111,7 @@ func (in *Inbound) Check(size, unasked int) error {
 	switch {
 	case in.messages >= WindowMessages || in.bytes+charge(size) >= 2*WindowBytes:
 		return errNoWindow
-	case !in.hasRoom(unasked):
+	case !in.HasRoom(unasked):
 		return errNoRoom
 	}
 	return nil
@@ -150,20 +148,8 @@ func (in *Inbound) UpdateDue() bool {
 
 // PeerIsBlocked reports whether the peer may be waiting for returns that are owed.
 func (in *Inbound) PeerIsBlocked() bool {
-	return in.full() && in.owed.Messages > 0 || !in.hasRoom(MaxUnasked) && in.owed.Room > 0
+	return in.full() && in.owed.Messages > 0 || !in.HasRoom(MaxUnasked) && in.owed.Room > 0
 }
 
 // Cramped reports whether the peer would be quicker with WideRoom.
 func (in *Inbound) Cramped() bool { return in.extraRoom == 0 && in.room >= Room/2 }
-
-// Widen offers it that.
-func (in *Inbound) Widen() { in.extraRoom = WideRoom - Room }
-
-// Narrow takes it back, at the peer's word.
-func (in *Inbound) Narrow() error {
-	if in.extraRoom == 0 || in.room > Room {
-		return errors.New("it gave back room that it did not have, or still uses")
-	}
-	in.extraRoom = 0
-	return nil
-}

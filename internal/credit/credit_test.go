@@ -51,7 +51,9 @@ func (e *end) deliver(t *rapid.T, from *end) {
 	case wire.Widen:
 		e.out.Widen()
 	case wire.Narrow:
-		err = errors.Join(err, e.in.Narrow())
+		if !e.in.Narrow() {
+			err = errors.Join(err, errors.New("the room could not be narrowed"))
+		}
 	default:
 	}
 	if err != nil {
