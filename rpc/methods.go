@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,21 +23,35 @@ const (
 	untriedReply = 1 << 20
 )
 
-// methods is a server's handlers.
+// methods is a table that is read for every call and seldom written. Calls read
+// a copy without a lock. After a change, that is made again only once as many
+// calls have gone without it as it has entries.
 type methods struct {
-	mu     sync.RWMutex
+	snapshot atomic.Pointer[map[string]*method]
+
+	mu     sync.Mutex
 	byName map[string]*method
+	misses int
 }
 
 func (t *methods) find(name []byte) *method {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
+	if table := t.snapshot.Load(); table != nil {
+		return (*table)[string(name)]
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.misses++; t.misses >= len(t.byName) {
+		table := maps.Clone(t.byName)
+		t.snapshot.Store(&table)
+		t.misses = 0
+	}
 	return t.byName[string(name)]
 }
 
 func (t *methods) set(name string, h Handler) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.snapshot.Store(nil)
 	if h == nil {
 		delete(t.byName, name)
 		return
