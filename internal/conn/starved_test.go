@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/garbage"
 	"github.com/verbena-rdma/verbena/internal/rail"
 	"github.com/verbena-rdma/verbena/internal/wire"
 )
@@ -31,6 +32,24 @@ func TestNoticeOfStarvationAllocatesNothing(t *testing.T) {
 	}
 	if fewest != 0 {
 		t.Fatalf("a tick made %d allocations", fewest)
+	}
+}
+
+// Go does not promise this of a sync.Map.
+func TestFindingTheConnectionsToTickAllocatesNothing(t *testing.T) {
+	const conns = 100
+	for e, i := newEnv(t, time.Hour), 0; i < conns; i++ {
+		newMock(t, e)
+	}
+	found := 0
+	garbage.Check(t, "a walk", 20, 0, func() {
+		found = 0
+		for range watched {
+			found++
+		}
+	})
+	if found < conns {
+		t.Fatalf("found %d of %d connections", found, conns)
 	}
 }
 
