@@ -88,7 +88,10 @@ func (d *Device) supply(op string, child, parent *life, build func() error) erro
 	}
 	child.parents = append(child.parents, parent)
 	if err := build(); err != nil {
-		return d.fail(op, errors.Join(err, child.disown()))
+		if undoing := child.disown(); undoing != nil { // otherwise the cause stays bare, for errors.Unwrap
+			err = errors.Join(err, undoing)
+		}
+		return d.fail(op, err)
 	}
 	return nil
 }

@@ -146,3 +146,25 @@ func TestCancelledSenderLeavesOthersFramesToBeSent(t *testing.T) {
 		check(t, <-other)
 	})
 }
+
+func TestHandlersContextKeepsItsFirstReasonToEnd(t *testing.T) {
+	f := start(t, testenv.Configs()[0], 0)
+	kept := make(chan context.Context, 1)
+	f.server.Handle("outlast", func(ctx context.Context, _, _ []byte) ([]byte, error) {
+		<-ctx.Done()
+		kept <- ctx
+		return nil, nil
+	})
+	// This caller states a deadline, and does not cancel when that passes.
+	<-goCall(statedDeadline{context.Background(), time.Now().Add(500 * time.Millisecond)}, f.client, "outlast", nil)
+	ctx := <-kept
+	check(t, f.server.Close())
+	wantError(t, ctx.Err(), context.DeadlineExceeded)
+}
+
+type statedDeadline struct {
+	context.Context
+	at time.Time
+}
+
+func (d statedDeadline) Deadline() (time.Time, bool) { return d.at, true }

@@ -89,7 +89,9 @@ func (c *callContext) watch() context.Context {
 func (c *callContext) end(why error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.err = cmp.Or(c.err, why); c.signal != nil {
+	if c.signal != nil {
+		why = cmp.Or(c.signal.Err(), why) // its deadline may have come first
 		c.fire()
 	}
+	c.err = cmp.Or(c.err, why)
 }

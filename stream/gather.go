@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/verbena-rdma/verbena/internal/fifo"
+	"github.com/verbena-rdma/verbena/internal/guard"
 	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/mr"
 	"github.com/verbena-rdma/verbena/pollers"
@@ -46,7 +47,13 @@ func (s *stream) gather(ctx context.Context, p []byte) (int, error) {
 			return s.sendNow(ctx, p)
 		}
 	}
-	n := copy(s.piece.Bytes()[s.filled:], p)
+	n := min(len(p), s.piece.Len()-s.filled)
+	if !guard.Copy(s.piece.Bytes()[s.filled:], p) {
+		if s.filled == 0 {
+			_ = s.piece.Free()
+		}
+		return 0, mem.ErrGone
+	}
 	if s.filled += n; s.filled == s.piece.Len() {
 		s.sendPiece()
 	}

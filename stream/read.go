@@ -7,6 +7,8 @@ import (
 	"io"
 
 	"github.com/verbena-rdma/verbena/internal/credit"
+	"github.com/verbena-rdma/verbena/internal/guard"
+	"github.com/verbena-rdma/verbena/internal/mem"
 	"github.com/verbena-rdma/verbena/mr"
 )
 
@@ -66,7 +68,10 @@ func (s *stream) read(ctx context.Context, p []byte) (int, error) {
 			return 0, err
 		}
 	}
-	n := copy(p, s.unread)
+	if !guard.Copy(p, s.unread) {
+		return 0, mem.ErrGone
+	}
+	n := min(len(p), len(s.unread))
 	if s.unread = s.unread[n:]; len(s.unread) == 0 {
 		s.dropUnread()
 	}

@@ -8,8 +8,10 @@
 // plain servers. [NewListener] and [New] are for when both ends are Verbena. Its connections have deadlines and a CloseWrite method,
 // and their errors are [*net.OpError] values, except for [io.EOF].
 //
-// A small Write goes out at once, as one message, and on tcp so do large ones. Others, and long
-// runs of small ones, are gathered into messages of up to 256 KiB, which take at most 1 MiB
+// A small Write goes out at once, as one message. On tcp, large ones go straight to the socket
+// while the peer has room, which is 1 MiB for 32 of a runtime's connections at a time if its
+// MaxMemory is at least 256 MiB, and otherwise 128 KiB. Other large ones, and long runs of
+// small ones, are gathered into messages of up to 256 KiB, which take at most 1 MiB
 // of the runtime's MaxMemory; without that memory the stream is only slower. The
 // peer takes in 4 MiB or 1,024 messages before Write blocks, or less if its MaxMemory
 // is used up. Bytes are copied on the way: to avoid that, use the

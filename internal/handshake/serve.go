@@ -24,6 +24,7 @@ const (
 type Greeter func(ctx context.Context, sock net.Conn, seat *Seat)
 
 type server struct {
+	log       *zap.Logger
 	places    chan struct{}
 	running   sync.WaitGroup
 	strangers strangers
@@ -32,7 +33,7 @@ type server struct {
 // Serve accepts sockets until the listener fails, and returns once their
 // handshakes have ended. The caller closes the listener when ctx ends.
 func Serve(ctx context.Context, l net.Listener, log *zap.Logger, greet Greeter) error {
-	s := &server{places: make(chan struct{}, MaxPending)}
+	s := &server{log: log, places: make(chan struct{}, MaxPending)}
 	defer s.running.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -75,11 +76,22 @@ func (s *server) start(ctx context.Context, sock net.Conn, greet Greeter) {
 	seat := &Seat{among: &s.strangers, evict: cancel}
 	seat.await(nil)
 	s.running.Go(func() {
-		greet(ctx, sock, seat)
+		s.survive(sock, func() { greet(ctx, sock, seat) })
 		seat.leave()
 		cancel(nil)
 		<-s.places
 	})
+}
+
+// survive is for the user's TLS callbacks and sockets, which run on a stranger's input.
+func (s *server) survive(sock net.Conn, handshake func()) {
+	defer func() {
+		if p := recover(); p != nil {
+			s.log.Error("a handshake panicked", zap.String("panic", fmt.Sprint(p)), zap.Stack("stack"))
+			_ = sock.Close()
+		}
+	}()
+	handshake()
 }
 
 func (s *server) takePlace(ctx context.Context) bool {

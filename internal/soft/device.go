@@ -1,4 +1,4 @@
-// Package soft is soft0, a verbs device made of software and as strict as a card.
+// Package soft is soft0, a verbs device made of software, which refuses what a card would.
 // It leaves to package rdma the checks which it makes for every device.
 //
 // It is simple, not fast. A queue pair runs one request at a time: requester.go copies it
