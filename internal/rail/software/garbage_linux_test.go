@@ -8,6 +8,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/garbage"
 	"github.com/verbena-rdma/verbena/internal/rail"
+	"github.com/verbena-rdma/verbena/internal/testenv"
 )
 
 func TestSteadyStateMakesNoGarbage(t *testing.T) {
@@ -53,7 +54,7 @@ func TestFirstFrameAllocatesNothing(t *testing.T) {
 }
 
 func TestIdleRailsKeepLittleAllocated(t *testing.T) {
-	const pairs, size, limit = 20, 1 << 20, 20 << 10
+	const pairs, size, limit = 20, 1 << 20, 16 << 10
 	live := func() int {
 		runtime.GC()
 		runtime.GC()
@@ -74,11 +75,8 @@ func TestIdleRailsKeepLittleAllocated(t *testing.T) {
 			a.send(local[:a.caps.MaxFrame])
 			b.receive()
 		}
-		if each := (live() - before) / (2 * pairs); each > limit {
-			t.Errorf("each end keeps %d bytes, want at most %d", each, limit)
-		} else {
-			t.Log(each)
-		}
+		// The last pair gives up its large buffers at its next poll.
+		testenv.Eventually(t, "each end keeps little", func() bool { return (live()-before)/(2*pairs) <= limit })
 		runtime.KeepAlive(local)
 	})
 }
