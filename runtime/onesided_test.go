@@ -110,6 +110,20 @@ func hasAtomics(t *testing.T, c *runtime.Conn) bool {
 	return dev.Attr().Atomics
 }
 
+func TestFailedAtomicReturnsNoEarlierValue(t *testing.T) {
+	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
+		ctx := testenv.Context(t)
+		_, _, word := share(t, b, a, binary.NativeEndian.AppendUint64(nil, 40), mr.Atomic)
+		if _, err := a.Conn.FetchAdd(ctx, word, 2); hasAtomics(t, a.Conn) {
+			check(t, err)
+		}
+		rdmatest.FailNext(t, a.Conn)
+		if prev, err := a.Conn.FetchAdd(ctx, word, 2); prev != 0 || err == nil {
+			t.Fatalf("got %d, with error %v", prev, err)
+		}
+	})
+}
+
 func TestAtomics(t *testing.T) {
 	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
 		ctx := testenv.Context(t)

@@ -277,7 +277,7 @@ func (r *request) finish(err error) {
 	}
 	r.letGo()
 	if err != nil {
-		r.op.Size = 0
+		r.op.Size, r.op.Result = 0, 0 // or else an atomic would return an earlier one's value
 	}
 	r.stage, r.op.Err, r.leases = finished, err, r.leases[:0]
 	c.counters.count(&r.op)
