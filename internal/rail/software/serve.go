@@ -230,22 +230,20 @@ func (l *Link) answer() {
 			return
 		}
 		room = min(room, Piece)
-		var storage [MaxParts]*rail.Op
-		used := storage[:0]
+		// Bulk is of one key, since the peer may give that back while another's bytes are still lent.
+		lender := first.op
 		for l.answers.Len() > 0 && b.hasRoom(room) {
-			a := l.answers.At(0)
-			if a.op != nil {
-				used = append(used, a.op)
-				l.answerRead(a, room)
-			} else {
+			if a := l.answers.At(0); a.op == nil {
 				b.Headers = append(b.Headers, a.ready)
 				l.answers.Drop()
+			} else if a.op == lender || !b.Bulk {
+				l.answerRead(a, room)
+			} else {
+				break
 			}
 		}
 		if l.send(true); b.Bulk {
-			for _, op := range used {
-				op.Result = l.carrier.Mark()
-			}
+			lender.Result = l.carrier.Mark()
 		}
 	}
 }

@@ -163,6 +163,19 @@ func TestWithdrawnMemoryIsLeftAlone(t *testing.T) {
 	}
 }
 
+func TestKeyThatWasReadMayGoWhileALaterAnswerWaits(t *testing.T) {
+	const small, large = 30_000, 200_000
+	e, peer := cramped.mocked(t)
+	first, second := e.Expose(mem.Read, e.Memory(railtest.Pattern(1, small))), e.Expose(mem.Read, e.Memory(railtest.Pattern(2, large)))
+	_, err := peer.Write(packets(
+		header{Kind: software.Read, Len: small, Key: first.Place().Key, Word: first.Place().Addr},
+		header{Kind: software.Read, Len: large, Key: second.Place().Key, Word: second.Place().Addr}))
+	check(t, err)
+	expect(t, peer, append(header{Kind: software.Data, Len: small}.Append(nil), railtest.Pattern(1, small)...))
+	e.Withdraw(first)
+	expect(t, peer, append(header{Kind: software.Data, Len: large}.Append(nil), railtest.Pattern(2, large)...))
+}
+
 func TestFullSocketKeepsFramesAndWritesInOrder(t *testing.T) {
 	e, peer := cramped.mocked(t)
 	var want []byte
