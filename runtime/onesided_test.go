@@ -113,7 +113,7 @@ func hasAtomics(t *testing.T, c *runtime.Conn) bool {
 func TestFailedAtomicReturnsNoEarlierValue(t *testing.T) {
 	eachPair(t, func(t *testing.T, a, b rdmatest.End) {
 		ctx := testenv.Context(t)
-		_, _, word := share(t, b, a, binary.NativeEndian.AppendUint64(nil, 40), mr.Atomic)
+		_, _, word := share(t, b, a, binary.NativeEndian.AppendUint64(nil, 40), mr.Read|mr.Atomic)
 		if _, err := a.Conn.FetchAdd(ctx, word, 2); hasAtomics(t, a.Conn) {
 			check(t, err)
 		}
