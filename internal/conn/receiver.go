@@ -177,7 +177,7 @@ func (in *receiver) received(size int) {
 // leave passes the turn to the next receiver, sends what the credit has made possible, and unlocks.
 func (in *receiver) leave() {
 	c := in.c
-	if l := &c.line; in.inbox.Len() > 0 || c.life.state != open || l.control.Len() > 0 || l.pingDue || l.owesCredit() || c.out.awaitsCredit() {
+	if in.inbox.Len() > 0 || c.life.state != open || c.line.hasWork() || c.out.awaitsCredit() {
 		c.pump()
 	}
 	in.unvisited++

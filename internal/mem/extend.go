@@ -23,10 +23,10 @@ func (u *Use) Extend(r *Local) bool {
 	if r.b != u.region.b || !r.live() || !u.unopposed {
 		return false
 	}
-	if u.more == nil || len(u.more.runs) == 0 {
+	if !u.isExtended() {
 		u.beginParts()
 	}
-	e, m := extent{r.Addr(), r.Addr() + uint64(r.n)}, u.more
+	e, m := r.extent(), u.more
 	if e.start < m.bounds.start || e.end > m.bounds.end || !m.gapsAreFree && (e.start > m.hull.end || e.end < m.hull.start) {
 		return false
 	}

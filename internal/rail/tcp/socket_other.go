@@ -2,7 +2,11 @@
 
 package tcp
 
-import "github.com/verbena-rdma/verbena/internal/rail"
+import (
+	"net"
+
+	"github.com/verbena-rdma/verbena/internal/rail"
+)
 
 // newSocket has no descriptor to poll here.
-func newSocket(p *Path, _ any) (rail.Rail, error) { return newStream(p) }
+func newSocket(p *Path, _ net.Conn) (rail.Rail, error) { return newStream(p) }
